@@ -1,0 +1,20 @@
+"""A program that was written against a release keeps working. See docs/releasing.md."""
+
+import json
+
+import pytest
+
+from tests.compatibility.narrowing import api_breaks, surface_breaks
+from tests.compatibility.surface import RELEASES, openapi, surface
+
+pytestmark = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)
+
+
+def test_the_rest_api_and_the_settings_have_not_narrowed(release):
+    released = json.loads((release / "openapi.json").read_text())
+    assert not (breaks := sorted(set(api_breaks(released, openapi())))), "\n".join(breaks)
+
+
+def test_urls_commands_variables_python_and_migrations_have_not_narrowed(release):
+    released = json.loads((release / "surface.json").read_text())
+    assert not (breaks := sorted(set(surface_breaks(released, surface())))), "\n".join(breaks)
