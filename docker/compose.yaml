@@ -67,7 +67,7 @@ services:
     <<: *service
     image: valkey/valkey:9-alpine
     user: valkey
-    # It holds only wake-ups, so it saves nothing.
+    # Wake-ups, endpoints' requests in transit and rate counters need not outlive it, so it saves nothing.
     command: [valkey-server, --save, "", --requirepass, "${VALKEY_PASSWORD:?see .env.example}"]
     environment:
       REDISCLI_AUTH: ${VALKEY_PASSWORD:?see .env.example}

@@ -7,9 +7,23 @@ import yaml
 from docs.generate import pages
 from rollouts.environment import EnvironmentSpec
 from trainer.config import RunConfig
+from webapp.insights.ledger import FATES
 
 ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TERMS_OF_THE_FIELD = [
+    "off-policy",
+    "inference",
+    "KV cache",
+    "weight sync",
+    "dynamic sampling",
+    "multi-turn",
+    "multi-GPU",
+    "fine-tuning",
+    "VRAM",
+    "gradient accumulation",
+    "KL penalty",
+]
 
 
 def test_the_reference_pages_are_current():
@@ -31,6 +45,23 @@ def test_the_run_file_is_valid(page):
     run_file = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.S)[0])
     RunConfig.model_validate(run_file["config"])
     EnvironmentSpec.model_validate({k: v for k, v in run_file["environment"].items() if "dataset" not in k})
+
+
+@pytest.mark.parametrize("page", ["choosing-settings.md", "multi-gpu.md"])
+def test_the_guides_settings_are_valid(page):
+    example = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[0]
+    assert RunConfig.model_validate(yaml.safe_load(example)["config"])
+
+
+@pytest.mark.parametrize("term", TERMS_OF_THE_FIELD)
+def test_a_search_for_a_term_of_the_field_finds_more_than_the_glossary(term):
+    texts = [" ".join(page.read_text().lower().split()) for page in MANUAL if page.name != "glossary.md"]
+    assert any(term.lower() in text for text in texts)
+
+
+def test_every_fate_of_the_ledger_is_explained():
+    section = (ROOT / "docs/watching.md").read_text().split("## Ledger")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", section, re.M) == ["fate", *FATES]
 
 
 def test_the_settings_named_for_users_of_trl_exist():
