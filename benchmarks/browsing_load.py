@@ -17,7 +17,7 @@ from typing import Any
 from django.db import connection, transaction
 
 from benchmarks import browsing_rows as rows
-from trainer.metric_names import STEP_METRICS
+from trainer.metrics.names import STEP_METRICS
 from webapp.local.database import migrate, set_up_django
 from webapp.local.services import running_services
 

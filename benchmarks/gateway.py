@@ -27,7 +27,7 @@ from rollouts.redaction import Redactor
 from rollouts.rewards.scorer import Scorer
 from rollouts.tasks import Tasks
 from rollouts.types import Call, Message, Outcome, Task
-from trainer.memory_store import MemoryStore
+from trainer.store.memory import MemoryStore
 
 WORDS = " ".join(topics.values()).split()
 """Python's own reference manual: prose with some code, as agents read."""

@@ -16,8 +16,8 @@ from rollouts.mixture import Source
 from rollouts.schema import parse
 from rollouts.tasks import Tasks
 from trainer.config import RunConfig
-from trainer.memory_store import MemoryStore
-from trainer.training_job import TrainingJob, open_training
+from trainer.jobs.training import TrainingJob, open_training
+from trainer.store.memory import MemoryStore
 
 # No two replies score alike, so no group is flat and every step costs its whole work.
 REWARD = "import zlib\n\ndef reward(completion):\n    return zlib.crc32(completion.encode()) / 2**32\n"

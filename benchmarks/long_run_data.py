@@ -17,7 +17,7 @@ django.setup()
 from django.db import connection, transaction  # noqa: E402
 
 from tests.support.metrics import noisy_step  # noqa: E402
-from trainer.metric_names import STEP_METRICS  # noqa: E402
+from trainer.metrics.names import STEP_METRICS  # noqa: E402
 from webapp.accounts.services import instance_owner  # noqa: E402
 from webapp.environments.services import Draft, create_dataset, create_environment  # noqa: E402
 from webapp.insights.models import Tally  # noqa: E402

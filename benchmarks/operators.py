@@ -22,8 +22,8 @@ from rollouts.mixture import Source
 from rollouts.modeling.device import on_device
 from rollouts.tasks import Tasks
 from trainer.config import RunConfig
-from trainer.memory_store import MemoryStore
-from trainer.training_job import TrainingJob, open_training
+from trainer.jobs.training import TrainingJob, open_training
+from trainer.store.memory import MemoryStore
 from webapp.jobs.variables import CPU_VARIABLES, JOB_VARIABLES
 
 KINDS = {

@@ -9,7 +9,7 @@ from typing import Any
 from rollouts.engines.base import Request
 from rollouts.engines.weights import Weights
 from rollouts.types import Call
-from trainer import engines
+from trainer.sampling import engines
 
 FIRST_TOKEN, TOKENS = 3, 250
 

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from rollouts.environment import EnvironmentSpec
 from rollouts.schema import Settings, settings_within
 from trainer.config import RunConfig
-from trainer.metric_names import STEP_METRICS
+from trainer.metrics.names import STEP_METRICS
 
 FOLDER = Path(__file__).parent
 GENERATED = "<!-- Written by `make docs`. Edit the source, not this page. -->"

@@ -7,7 +7,8 @@ from rollouts import prompts, template_host
 from rollouts.chat import json_values
 from rollouts.engines.base import Sampling
 from rollouts.gateway import routes
-from trainer.config import MAX_ROLLOUTS_IN_FLIGHT, EvalSettings, LoraConfig, RunConfig
+from trainer.config import RunConfig
+from trainer.config.run import MAX_ROLLOUTS_IN_FLIGHT, EvalSettings, LoraConfig
 from webapp import errors, settings
 from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging

@@ -11,18 +11,18 @@ from typing import Any
 
 from rollouts.errors import CoppiceError
 from rollouts.types import Group
-from trainer.batch import Batch, make_batch
-from trainer.collection import Collection
+from trainer.algorithm.batch import Batch, make_batch
 from trainer.config import RunConfig
-from trainer.intake import take_groups
-from trainer.learner import Learner
-from trainer.manifest import Manifest
-from trainer.metric_names import STEP_METRICS
-from trainer.metrics import StepClock, environment_metrics, group_metrics, peak_memory_mb
-from trainer.optimizer import learning_rate
-from trainer.saver import Saver
-from trainer.stall import StallWatch
-from trainer.store import StepRecord, Store
+from trainer.learner.learner import Learner
+from trainer.learner.optimizer import learning_rate
+from trainer.learner.saver import Saver
+from trainer.metrics.early_stopping import StallWatch
+from trainer.metrics.names import STEP_METRICS
+from trainer.metrics.summaries import StepClock, environment_metrics, group_metrics, peak_memory_mb
+from trainer.sampling.collection import Collection
+from trainer.sampling.group_selection import take_groups
+from trainer.store.base import StepRecord, Store
+from trainer.store.manifest import Manifest
 
 
 @dataclass

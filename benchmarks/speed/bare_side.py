@@ -10,9 +10,9 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.mixture import Source
 from rollouts.tasks import Tasks
 from trainer.config import RunConfig
-from trainer.memory_store import MemoryStore
-from trainer.store import StepRecord
-from trainer.training_job import TrainingJob, open_training
+from trainer.jobs.training import TrainingJob, open_training
+from trainer.store.base import StepRecord
+from trainer.store.memory import MemoryStore
 
 
 class ReportingStore(MemoryStore):

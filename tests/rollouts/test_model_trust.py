@@ -9,8 +9,8 @@ from rollouts.errors import CoppiceError
 from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import adapter_base, context_length_of, load_module
 from rollouts.modeling.trust import VARIABLE, is_trusted
-from trainer.export import export_checkpoint
-from trainer.model_shape import read_shape
+from trainer.jobs.export import export_checkpoint
+from trainer.sampling.model_shape import read_shape
 
 CODE = """
 from pathlib import Path
@@ -139,7 +139,7 @@ def test_a_checkpoint_that_names_other_code_is_not_trusted(own_model, tmp_path, 
 
 def test_a_listed_models_checkpoint_can_be_exported(own_model, tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, str(own_model))
-    monkeypatch.setattr("trainer.export.read_manifest", lambda _: SimpleNamespace(model="own"))
+    monkeypatch.setattr("trainer.jobs.export.read_manifest", lambda _: SimpleNamespace(model="own"))
     checkpoint, archive = shutil.copytree(own_model, tmp_path / "checkpoint"), tmp_path / "export.zip"
     export_checkpoint(checkpoint, archive, merged=False, card="", report=print)
     assert archive.exists()

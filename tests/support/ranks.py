@@ -12,12 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollouts.types import Call
-from trainer.batch import Sample
-from trainer.checkpoints import read_optimizer, seal
+from trainer.algorithm.batch import Sample
 from trainer.config import RunConfig
-from trainer.learner_config import LearnerConfig
-from trainer.manifest import Manifest
-from trainer.opening import open_learner, serve_node
+from trainer.config.learner import LearnerConfig
+from trainer.learner.checkpoints import read_optimizer, seal
+from trainer.learner.launch import open_learner, serve_node
+from trainer.store.manifest import Manifest
 
 DDP, FSDP = {"processes": 2}, {"processes": 2, "strategy": "fsdp"}
 # At its default, gspo would clip every rollout here and leave no gradient to compare.
@@ -59,7 +59,9 @@ async def together(config, resume_from=None, nodes=None):
 def peers():
     """Those that this process has started, by rank."""
     children = (each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE)
-    return {int(each.cmdline()[-1]): each for each in children if "trainer.peer" in each.cmdline()}
+    return {
+        int(each.cmdline()[-1]): each for each in children if "trainer.learner.rank_main" in each.cmdline()
+    }
 
 
 def kill_during_a_pass(peer, learner):

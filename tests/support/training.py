@@ -8,8 +8,8 @@ from rollouts.schema import parse
 from rollouts.tasks import Tasks
 from tests.support.scripted import python_reward
 from trainer.config import RunConfig
-from trainer.memory_store import MemoryStore
-from trainer.training_job import TrainingJob, open_training
+from trainer.jobs.training import TrainingJob, open_training
+from trainer.store.memory import MemoryStore
 
 LOWER_CASE = "def reward(completion):\n    return sum(c.isascii() and c.islower() for c in completion) / 20"
 ROWS = [{"word": word} for word in ("red", "green", "blue", "hello", "world", "tool", "name")]

@@ -5,13 +5,14 @@ from hypothesis import strategies as st
 
 from rollouts.traces import link_calls
 from rollouts.types import Call, Group, Rollout
-from trainer.advantages import advantages
-from trainer.batch import Sample, make_batch
-from trainer.config import AdvantageConfig, RunConfig
-from trainer.loss_config import Distill
-from trainer.losses import Tokens, token_losses
-from trainer.metrics import group_metrics
-from trainer.packing import pack_samples
+from trainer.algorithm.advantages import advantages
+from trainer.algorithm.batch import Sample, make_batch
+from trainer.algorithm.losses import Tokens, token_losses
+from trainer.algorithm.packing import pack_samples
+from trainer.config import RunConfig
+from trainer.config.loss import Distill
+from trainer.config.run import AdvantageConfig
+from trainer.metrics.summaries import group_metrics
 
 
 def call(prompt, output):

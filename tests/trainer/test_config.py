@@ -2,8 +2,9 @@ import pytest
 
 from rollouts.errors import InvalidInput
 from rollouts.schema import parse
-from trainer.config import OptimizerConfig, RunConfig
-from trainer.optimizer import learning_rate
+from trainer.config import RunConfig
+from trainer.config.run import OptimizerConfig
+from trainer.learner.optimizer import learning_rate
 
 DISTILL = {"name": "distill", "teacher": "big"}
 

@@ -30,7 +30,7 @@ from tests.support.ranks import (
     together,
 )
 from tests.support.training import series, train
-from trainer.offloading import offloaded_activations
+from trainer.learner.offloading import offloaded_activations
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

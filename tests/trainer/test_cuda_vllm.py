@@ -13,7 +13,7 @@ from rollouts.schema import parse
 from tests.support.models import save_tiny_model
 from tests.support.vllm_runs import Publisher, request, serving
 from trainer.config import RunConfig
-from trainer.engine_choice import choose_engine
+from trainer.sampling.engine_choice import choose_engine
 
 pytestmark = [
     pytest.mark.skipif(not (torch.cuda.is_available() and vllm_python()), reason="needs CUDA and vLLM"),

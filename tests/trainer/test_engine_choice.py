@@ -9,11 +9,11 @@ from transformers import AutoConfig
 from rollouts import CoppiceError
 from rollouts.schema import parse
 from tests.support.vllm_runs import Publisher
-from trainer import engine_choice
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.engine_choice import Choice, choose_engine
-from trainer.memory_split import GIB, learner_needs, server_needs, split_memory
-from trainer.model_shape import read_shape
+from trainer.sampling import engine_choice
+from trainer.sampling.engine_choice import Choice, choose_engine
+from trainer.sampling.memory_split import GIB, learner_needs, server_needs, split_memory
+from trainer.sampling.model_shape import read_shape
 
 QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40_960}
 SIZES = {

@@ -9,11 +9,12 @@ from rollouts.mixture import Source
 from rollouts.tasks import Tasks
 from rollouts.types import Group, Rollout
 from tests.support.training import ROWS, environment, train
-from trainer.config import EvalSettings, EvaluationConfig
-from trainer.evaluation import summarise
-from trainer.evaluation_job import run_evaluation
-from trainer.intervals import interval, pass_at
-from trainer.memory_store import MemoryStore
+from trainer.config import EvaluationConfig
+from trainer.config.run import EvalSettings
+from trainer.jobs.evaluation import run_evaluation
+from trainer.metrics.intervals import interval, pass_at
+from trainer.sampling.evaluation import summarise
+from trainer.store.memory import MemoryStore
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.data())

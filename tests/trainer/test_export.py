@@ -8,8 +8,8 @@ from rollouts import CoppiceError
 from rollouts.modeling.loading import load_module
 from tests.support.models import CHATML
 from tests.support.training import train
-from trainer.export import export_checkpoint
-from trainer.packing import Path as TreePath
+from trainer.algorithm.packing import Path as TreePath
+from trainer.jobs.export import export_checkpoint
 
 IDS = list(range(20, 40))
 
@@ -45,7 +45,7 @@ async def test_an_export_gives_the_trained_logprobs_and_not_the_base_models(
 
 async def test_a_merge_that_loses_the_adapter_is_not_offered(tiny_model, tmp_path, monkeypatch):
     run = await train(tiny_model, tmp_path, lora={"rank": 4})
-    monkeypatch.setattr("trainer.export.load_module", lambda _, name: load_module(tiny_model, name))
+    monkeypatch.setattr("trainer.jobs.export.load_module", lambda _, name: load_module(tiny_model, name))
     with pytest.raises(CoppiceError, match="logprobs differ"):
         export(run, tmp_path, merged=True)
     assert not (tmp_path / "model.zip").exists()

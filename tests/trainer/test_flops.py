@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.loading import load_module
 from tests.support.models import save_tiny_model
-from trainer.flops import FlopCounter
+from trainer.metrics.flops import FlopCounter
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe"])

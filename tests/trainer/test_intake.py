@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollouts.collector import Plan
-from trainer.intake import choose
-from trainer.store import Pending
+from trainer.sampling.group_selection import choose
+from trainer.store.base import Pending
 
 
 @given(st.integers(1, 4), st.integers(0, 4), st.randoms(use_true_random=False))

@@ -15,13 +15,13 @@ from rollouts.traces import link_calls
 from rollouts.types import Call, Group, Rollout
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.trainer.test_reference_values import SETTINGS
-from trainer import gradients
-from trainer.batch import make_batch
+from trainer.algorithm.batch import make_batch
+from trainer.algorithm.losses import Tokens, token_losses
 from trainer.config import RunConfig
-from trainer.learner import Learner
-from trainer.losses import Tokens, token_losses
-from trainer.models import load_models
-from trainer.share import Share
+from trainer.learner import gradients
+from trainer.learner.learner import Learner
+from trainer.learner.models import load_models
+from trainer.learner.rank_worker import Share
 
 TEMPERATURE = 0.7
 LOSSES = {**SETTINGS, **{f"distill_{beta}": {"name": "distill", "beta": beta} for beta in (0, 0.3, 1)}}
@@ -39,7 +39,7 @@ def small_pieces(monkeypatch):
     """So that these small trees have several tiles and chunks."""
     monkeypatch.setitem(attention.TILE_LIMITS, "cpu", (3, 7))
     monkeypatch.setitem(gradients.LOGITS_PER_CHUNK, "cpu", 4000)
-    monkeypatch.setattr("trainer.share.peak_flops", lambda _: 1.0)
+    monkeypatch.setattr("trainer.learner.rank_worker.peak_flops", lambda _: 1.0)
 
 
 def plain(folder):

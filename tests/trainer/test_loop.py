@@ -14,9 +14,9 @@ from rollouts.tasks import Tasks
 from tests.support.models import save_tiny_model
 from tests.support.scripted import TOKENIZER, python_reward
 from tests.support.training import LOWER_CASE, ROWS, environment, series, train, training
-from trainer.manifest import read_manifest
-from trainer.memory_store import MemoryStore
-from trainer.metric_names import STEP_METRICS
+from trainer.metrics.names import STEP_METRICS
+from trainer.store.manifest import read_manifest
+from trainer.store.memory import MemoryStore
 
 
 def same_weights(first, second):

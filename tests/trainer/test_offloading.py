@@ -4,7 +4,7 @@ import torch
 from rollouts.modeling.attention import Path
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.loading import load_module
-from trainer.offloading import offloaded_activations
+from trainer.learner.offloading import offloaded_activations
 
 
 def test_gradients_are_the_same_from_the_copies(tiny_model):

@@ -15,13 +15,13 @@ from tests.rollouts.test_templates import CALLS, TOOLS
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.training import ROWS, environment
 from trainer.config import RunConfig
-from trainer.engine_choice import Choice
-from trainer.engines import open_replica
-from trainer.preflight import preflight
-from trainer.preflight_costs import GIB, check_memory, check_time
-from trainer.preflight_tools import check_tools, round_trip
-from trainer.preflight_trial import trial_of
-from trainer.share import Share
+from trainer.learner.rank_worker import Share
+from trainer.preflight.costs import GIB, check_memory, check_time
+from trainer.preflight.run import preflight
+from trainer.preflight.short_run import trial_of
+from trainer.preflight.tools import check_tools, round_trip
+from trainer.sampling.engine_choice import Choice
+from trainer.sampling.engines import open_replica
 
 
 @pytest.fixture
@@ -129,8 +129,8 @@ async def test_an_engine_with_its_own_weights_is_updated(examine, monkeypatch):
     def in_place_of_vllm(choice, *arguments):
         return open_replica(Choice("torch", [], None, None), *arguments)
 
-    monkeypatch.setattr("trainer.training_job.choose", choose)
-    monkeypatch.setattr("trainer.training_job.open_replica", in_place_of_vllm)
+    monkeypatch.setattr("trainer.jobs.training.choose", choose)
+    monkeypatch.setattr("trainer.jobs.training.open_replica", in_place_of_vllm)
     checks = await examine(optimizer={"learning_rate": 1e-2})
     assert not having("failed", checks) and checks["logprobs"].figures["gap"] < 1e-4
 

@@ -8,8 +8,8 @@ from rollouts.engines.probe import StaleWeights
 from rollouts.engines.torch_replica import TorchReplica
 from tests.support.models import save_tiny_model
 from tests.support.training import environment, series, training
-from trainer.engine_choice import Choice
-from trainer.engines import open_replica
+from trainer.sampling.engine_choice import Choice
+from trainer.sampling.engines import open_replica
 
 LORA = {"rank": 4}
 
@@ -23,8 +23,10 @@ def engine_apart(monkeypatch):
         async with open_replica(Choice("torch", [], None, None), *arguments) as engine:
             yield engine
 
-    monkeypatch.setattr("trainer.engines.choose_engine", lambda *_, **__: Choice("vllm", [], None, None))
-    monkeypatch.setattr("trainer.training_job.open_replica", open_torch)
+    monkeypatch.setattr(
+        "trainer.sampling.engines.choose_engine", lambda *_, **__: Choice("vllm", [], None, None)
+    )
+    monkeypatch.setattr("trainer.jobs.training.open_replica", open_torch)
 
 
 @pytest.mark.parametrize(("architecture", "lora"), [("llama", None), ("llama", LORA), ("qwen3_moe", None)])

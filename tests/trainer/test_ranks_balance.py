@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from rollouts.types import Call
 from tests.support.ranks import random_samples
-from trainer.balancing import deal_packs
-from trainer.batch import Sample
-from trainer.packing import pack_samples
+from trainer.algorithm.batch import Sample
+from trainer.algorithm.packing import pack_samples
+from trainer.learner.distributed.balancing import deal_packs
 
 seeds, rank_counts = st.integers(0, 2**32), st.integers(1, 6)
 

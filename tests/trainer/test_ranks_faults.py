@@ -16,9 +16,9 @@ import torch
 from rollouts import CoppiceError
 from tests.support.models import save_tiny_model
 from tests.support.ranks import DDP, FSDP, WAIT_SECONDS, configured, peers, random_samples, save, together
-from trainer.checkpoints import read_optimizer
-from trainer.opening import open_learner, serve_node
-from trainer.team import ProcessLost
+from trainer.learner.checkpoints import read_optimizer
+from trainer.learner.distributed.coordinator import ProcessLost
+from trainer.learner.launch import open_learner, serve_node
 
 NODES = {"nodes": 2}
 
@@ -48,7 +48,7 @@ async def test_a_leader_that_cannot_load_ends_the_other_nodes(tmp_path):
 
 
 async def test_a_node_that_never_comes_is_named_and_strangers_are_refused(tiny_model, monkeypatch):
-    monkeypatch.setattr("trainer.opening.JOIN_SECONDS", 0.2)
+    monkeypatch.setattr("trainer.learner.launch.JOIN_SECONDS", 0.2)
     config = configured(tiny_model, NODES)
 
     async def invite(address):
@@ -113,7 +113,7 @@ async def test_cancelling_a_node_kills_its_processes(tiny_model):
 async def test_a_peer_that_freezes_is_given_up(tiny_model, tmp_path, monkeypatch):
     async with together(configured(tiny_model, DDP)) as learner:
         peers()[1].suspend()
-        monkeypatch.setattr("trainer.team.SILENCE_SECONDS", 3)
+        monkeypatch.setattr("trainer.learner.distributed.coordinator.SILENCE_SECONDS", 3)
         with pytest.raises(ProcessLost, match="process 1 has been silent"):
             await asyncio.wait_for(learner.compute_gradients(random_samples(0)), WAIT_SECONDS)
         assert (await save(learner, tmp_path / "saved") / "model.safetensors").exists()
@@ -148,8 +148,8 @@ async def test_a_gradient_that_is_not_finite_on_one_rank_changes_no_weight(tiny_
 
 LEADER = """
 import asyncio, sys
-from trainer.config import RunConfig
-from trainer.opening import open_learner
+from trainer.config.run import RunConfig
+from trainer.learner.launch import open_learner
 
 async def invite(address):
     print(address, flush=True)

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from rollouts.types import Call, Rollout
-from trainer.advantages import advantages
-from trainer.batch import samples_of
-from trainer.config import AdvantageConfig, RunConfig
-from trainer.gradients import StepGradients
-from trainer.packing import pack_samples
+from trainer.algorithm.advantages import advantages
+from trainer.algorithm.batch import samples_of
+from trainer.algorithm.packing import pack_samples
+from trainer.config import RunConfig
+from trainer.config.run import AdvantageConfig
+from trainer.learner.gradients import StepGradients
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "losses.json").read_text())
 ROLLOUTS = REFERENCE["rollouts"]

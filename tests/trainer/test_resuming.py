@@ -11,9 +11,9 @@ from rollouts import CoppiceError
 from rollouts.providers.single_turn import SingleTurn
 from rollouts.types import Outcome
 from tests.support.training import ROWS, environment, series, train, training
-from trainer import checkpoints
-from trainer.manifest import OPTIMIZER_FILE, read_manifest
-from trainer.memory_store import MemoryStore
+from trainer.learner import checkpoints
+from trainer.store.manifest import OPTIMIZER_FILE, read_manifest
+from trainer.store.memory import MemoryStore
 
 
 def resumed_from(folder, groups_per_step=2):

@@ -2,7 +2,7 @@ import shutil
 
 from tests.support.models import save_tiny_model
 from tests.support.training import train
-from trainer.serving_job import open_served
+from trainer.jobs.serving import open_served
 
 
 async def test_a_base_model_that_has_gone_does_not_take_the_checkpoint_with_it(tmp_path):

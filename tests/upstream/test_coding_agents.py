@@ -11,9 +11,9 @@ from rollouts.traces import traces
 from rollouts.types import Group, Rollout
 from tests.support.scripted import TOKENIZER, play, scripted_sampler
 from tests.upstream.environments import INSTALL_SECONDS, cached, upstream_python
-from trainer.batch import make_batch
+from trainer.algorithm.batch import make_batch
+from trainer.algorithm.packing import pack_samples
 from trainer.config import RunConfig
-from trainer.packing import pack_samples
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(INSTALL_SECONDS)]
 

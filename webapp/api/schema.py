@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 
 from rollouts.environment import EnvironmentSpec
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.metric_names import STEP_METRICS, Metric
+from trainer.metrics.names import STEP_METRICS, Metric
 
 Schema = dict[str, Any]
 

@@ -8,7 +8,7 @@ from django.db.models import FloatField
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast
 
-from trainer.metric_names import STEP_METRICS, Metric
+from trainer.metrics.names import STEP_METRICS, Metric
 from webapp.runs.models import Run
 
 Values = list[float | None]

@@ -11,7 +11,7 @@ from typing import Any
 from django.db.models import BigIntegerField, F, Func, Subquery
 
 from rollouts import types
-from trainer.store import StepRecord
+from trainer.store.base import StepRecord
 from webapp.insights.models import Tally
 from webapp.runs.models import Run
 from webapp.trajectories.models import GIVEN_BACK, PENDING, Group, Rollout

@@ -13,7 +13,7 @@ from typing import Any
 from django.db.models import Avg
 
 from rollouts.errors import InvalidInput
-from trainer.intervals import student_interval
+from trainer.metrics.intervals import student_interval
 from webapp.environments.models import Dataset, Task
 from webapp.projects.scope import visible
 from webapp.runs.models import Evaluation, RunEnvironment

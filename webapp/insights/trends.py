@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from trainer.intervals import Z
+from trainer.metrics.intervals import Z
 
 Record = dict[str, Any]
 """A step's or an evaluation's metrics, with `step`."""

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from rollouts.bell import Bell
 from rollouts.mixture import Source
-from trainer.collector_job import run_collector
 from trainer.config import RunConfig
-from trainer.opening import serve_node
-from trainer.team import ProcessLost
+from trainer.jobs.collector import run_collector
+from trainer.learner.distributed.coordinator import ProcessLost
+from trainer.learner.launch import serve_node
 from webapp.jobs.child import describe_failure, first_cause
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost

@@ -13,10 +13,10 @@ from django.db import Error, connection
 from rollouts.mixture import Source
 from rollouts.modeling.device import share_cores
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.evaluation_job import run_evaluation
-from trainer.export import export_checkpoint
-from trainer.team import ProcessLost
-from trainer.training_job import TrainingJob, open_training
+from trainer.jobs.evaluation import run_evaluation
+from trainer.jobs.export import export_checkpoint
+from trainer.jobs.training import TrainingJob, open_training
+from trainer.learner.distributed.coordinator import ProcessLost
 from webapp.automation.mirror.feeding import mirroring
 from webapp.jobs.child import first_cause
 from webapp.jobs.database_thread import patiently

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.db import models, transaction
 
 from trainer.config import RunConfig
-from trainer.preflight_report import TITLES, Check, failure, judged
+from trainer.preflight.report import TITLES, Check, failure, judged
 from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Revision
 from webapp.fields import ExactJSONField

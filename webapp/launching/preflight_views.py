@@ -9,7 +9,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
-from trainer.preflight_report import QUESTIONS, TITLES
+from trainer.preflight.report import QUESTIONS, TITLES
 from webapp.errors import Conflict
 from webapp.launching import services
 from webapp.launching.outline import launch_of

@@ -7,8 +7,8 @@ from typing import Any
 from rollouts.environment import EnvironmentSpec
 from rollouts.mixture import Source
 from trainer.config import RunConfig
-from trainer.preflight import preflight
-from trainer.preflight_report import Check
+from trainer.preflight.report import Check
+from trainer.preflight.run import preflight
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease
 from webapp.jobs.secrets import Secrets, redactor_of

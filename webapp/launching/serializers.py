@@ -2,7 +2,7 @@ from typing import Any, get_args
 
 from rest_framework import serializers
 
-from trainer.preflight_report import TITLES, Verdict
+from trainer.preflight.report import TITLES, Verdict
 from webapp.api.schema import reference
 from webapp.api.serializers import JOB_FIELDS, Body, json_field
 from webapp.launching.models import Preflight, PreflightEnvironment

@@ -10,8 +10,8 @@ from django.db.models import QuerySet
 from rollouts.errors import InvalidInput
 from rollouts.schema import parse
 from trainer.config import RunConfig
-from trainer.preflight_report import TITLES, Check
-from trainer.preflight_trial import not_checked
+from trainer.preflight.report import TITLES, Check
+from trainer.preflight.short_run import not_checked
 from webapp.accounts.models import User
 from webapp.errors import Conflict, checked_name
 from webapp.jobs.dispatch import WAITING

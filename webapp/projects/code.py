@@ -10,7 +10,7 @@ from typing import Any
 
 from rollouts.errors import InvalidInput
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.loss_config import Distill
+from trainer.config.loss import Distill
 from webapp.accounts.models import User
 from webapp.environments.models import Revision
 from webapp.runs.models import Checkpoint

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db.models import Count, Prefetch, Q, QuerySet
 
-from trainer.metric_names import STEP_METRICS
+from trainer.metrics.names import STEP_METRICS
 from webapp.insights.answers import answers_of
 from webapp.insights.history import first_and_latest_evaluation, steps_within
 from webapp.insights.ledger import ledger_of

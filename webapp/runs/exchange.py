@@ -11,7 +11,7 @@ from rollouts.bell import Bell
 from rollouts.engines.weights import Weights
 from rollouts.queue import Ticket
 from rollouts.redaction import Redactor
-from trainer.store import EvalRecord
+from trainer.store.base import EvalRecord
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.wake_ups import wake

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from trainer.manifest import read_manifest
+from trainer.store.manifest import read_manifest
 from webapp.runs.models import Export, RunEnvironment
 
 

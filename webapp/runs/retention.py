@@ -11,7 +11,7 @@ from django.db import connection
 from django.db.models import Q, TextField
 from django.db.models.functions import Cast
 
-from trainer.manifest import OPTIMIZER_FILE
+from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Rescore
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.models import ACTIVE, Status

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from django.db.models import F, Model, Q, QuerySet
 
-from trainer.manifest import read_manifest
+from trainer.store.manifest import read_manifest
 from webapp.insights.models import Finding, Tally
 from webapp.jobs.lease import Lease
 from webapp.runs.events import emit

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer.store import StepRecord
+from trainer.store.base import StepRecord
 from webapp.fields import storable
 from webapp.trajectories.reading import opening_question
 

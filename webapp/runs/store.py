@@ -13,8 +13,8 @@ from rollouts import types
 from rollouts.queue import Ticket
 from rollouts.redaction import Redactor
 from rollouts.tasks import Tasks
-from trainer.manifest import Consumed
-from trainer.store import EvalRecord, Pending, StepRecord
+from trainer.store.base import EvalRecord, Pending, StepRecord
+from trainer.store.manifest import Consumed
 from webapp.environments.models import Dataset
 from webapp.environments.services import keep_discovered
 from webapp.insights.findings import review_evaluation, review_step

@@ -10,7 +10,7 @@ import redis.asyncio
 from django.conf import settings
 
 from trainer.config import RunConfig
-from trainer.serving_job import ServedModels, open_served
+from trainer.jobs.serving import ServedModels, open_served
 from webapp.jobs.broker import ANSWER_SECONDS
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease

@@ -5,7 +5,7 @@ from django.contrib.staticfiles import finders
 from django.core.management import call_command
 
 from trainer.config import RunConfig
-from trainer.metric_names import STEP_METRICS
+from trainer.metrics.names import STEP_METRICS
 
 
 def test_the_schema_is_valid_without_warnings(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from rollouts.types import Call, Group, Rollout
 from tests.support.metrics import noisy_step
 from tests.webapp.pages.records import make_environment
-from trainer.advantages import is_flat
-from trainer.batch import make_batch
-from trainer.store import EvalRecord, StepRecord
+from trainer.algorithm.advantages import is_flat
+from trainer.algorithm.batch import make_batch
+from trainer.store.base import EvalRecord, StepRecord
 from webapp.insights.ledger import ledger_of
 from webapp.insights.models import Tally
 from webapp.jobs.lease import Lease, release

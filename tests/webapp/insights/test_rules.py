@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.support.metrics import noisy_step
-from trainer.intervals import interval
+from trainer.metrics.intervals import interval
 from webapp.insights import answers, rules
 
 

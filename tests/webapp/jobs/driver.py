@@ -8,10 +8,10 @@ from django.db import connection, transaction
 
 from rollouts.collector import Plan
 from rollouts.types import Call, Group, Rollout
-from trainer.batch import make_batch
-from trainer.intake import choose
-from trainer.manifest import OPTIMIZER_FILE, Manifest, write_manifest
-from trainer.store import EvalRecord, StepRecord
+from trainer.algorithm.batch import make_batch
+from trainer.sampling.group_selection import choose
+from trainer.store.base import EvalRecord, StepRecord
+from trainer.store.manifest import OPTIMIZER_FILE, Manifest, write_manifest
 from webapp.insights.ledger import ledger_of
 from webapp.jobs.lease import Lease
 from webapp.jobs.recovery import restart_or_fail

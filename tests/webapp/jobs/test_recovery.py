@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from rollouts import CoppiceError
 from rollouts.types import Group, Rollout
 from tests.webapp.jobs.driver import GROUPS, fates, is_locked
-from trainer.manifest import FILE, Consumed
-from trainer.store import EvalRecord
+from trainer.store.base import EvalRecord
+from trainer.store.manifest import FILE, Consumed
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.recovery import restart_or_fail, wind_down

@@ -3,7 +3,7 @@ from django.db import transaction
 
 from rollouts import CoppiceError
 from tests.webapp.jobs.driver import fates, is_locked
-from trainer.manifest import OPTIMIZER_FILE
+from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Fork
 from webapp.runs import retention
 from webapp.runs.mixing import Share

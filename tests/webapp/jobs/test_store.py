@@ -6,7 +6,7 @@ from django.db import connection
 from rollouts.tasks import Tasks
 from rollouts.traces import link_calls
 from rollouts.types import Call, Group, Rollout, Score
-from trainer.store import StepRecord
+from trainer.store.base import StepRecord
 from webapp.jobs.database_thread import database_thread
 from webapp.jobs.lease import Lease, release
 from webapp.jobs.sources import sources_of

@@ -9,7 +9,7 @@ from tests.webapp.pages.records import (
     make_environment,
     make_run,
 )
-from trainer.metric_names import STEP_METRICS
+from trainer.metrics.names import STEP_METRICS
 from webapp.runs.mixing import Share
 from webapp.runs.models import Export, Run, Step
 from webapp.runs.services import launch_evaluation

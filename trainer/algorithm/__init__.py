@@ -1,0 +1,1 @@
+"""From scored groups to a loss: advantages, the batch, its packs, and the objectives."""

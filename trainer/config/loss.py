@@ -1,0 +1,135 @@
+"""The settings of every objective. `trainer.algorithm.losses` has their formulas."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rollouts.schema import Settings
+
+Reduction: TypeAlias = Literal["token", "rollout", "constant"]
+
+
+class Objective(Settings):
+    name: str
+    reduction: Reduction = "token"
+    """Average over the step's tokens, over each rollout and then the rollouts, or by a constant length."""
+    length: int | None = Field(None, ge=1, le=100_000_000)
+    """The length of the `constant` reduction. `sampling.max_tokens`, unless set."""
+    kl_beta: float = Field(0.0, ge=0)
+    """The weight of a KL penalty towards the model that the run began with."""
+
+    @property
+    def top_logprobs(self) -> int:
+        """How many of its likeliest tokens the sampler must record."""
+        return 0
+
+
+def _with_defaults(data: Any, key: str, fallback: str, defaults: dict[str, dict[str, Any]]) -> Any:
+    """Fills in the defaults that depend on another setting, so that a stored run states what it used."""
+    if not isinstance(data, dict):
+        return data
+    chosen = defaults.get(str(data.get(key, fallback)), {})
+    return {**data, **{name: value for name, value in chosen.items() if data.get(name) is None}}
+
+
+class Clipped(Objective):
+    """PPO's clipped ratio. `gspo` clips one ratio for the whole rollout."""
+
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo"]
+    reduction: Reduction = "rollout"
+    """`rollout` for `grpo` and `gspo`, `token` for `dapo`, `constant` for `dr_grpo`."""
+    epsilon_low: float = Field(0.2, gt=0, le=1)
+    """How far the ratio may fall. 0.0003 for `gspo`."""
+    epsilon_high: float = Field(0.2, gt=0)
+    """How far the ratio may rise. 0.28 for `dapo`, 0.0004 for `gspo`."""
+    delta: float | None = Field(None, gt=1)
+    """Two-sided clipping: a cap on the ratio where the advantage is negative."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_by_name(cls, data: Any) -> Any:
+        defaults: dict[str, dict[str, Any]] = {
+            "dapo": {"reduction": "token", "epsilon_high": 0.28},
+            "dr_grpo": {"reduction": "constant"},
+            "gspo": {"epsilon_low": 3e-4, "epsilon_high": 4e-4},
+        }
+        return _with_defaults(data, "name", "grpo", defaults)
+
+
+class Cispo(Objective):
+    """The policy gradient, weighted by a capped ratio. No token loses its gradient."""
+
+    name: Literal["cispo"]
+    ratio_cap: float = Field(5.0, gt=0)
+    """The largest weight."""
+
+
+class Sapo(Objective):
+    """A smooth gate on the ratio in place of a clip."""
+
+    name: Literal["sapo"]
+    reduction: Reduction = "rollout"
+    """As for the other losses."""
+    tau_positive: float = Field(1.0, gt=0)
+    """The gate's steepness where the advantage is positive."""
+    tau_negative: float = Field(1.05, gt=0)
+    """The gate's steepness elsewhere."""
+
+
+class Dppo(Objective):
+    """Masks a token once the policy's distribution has moved too far from the sampler's."""
+
+    name: Literal["dppo"] = "dppo"
+    divergence: Literal["binary_tv", "binary_kl", "topk_tv", "topk_kl"] = "binary_tv"
+    """Total variation or KL, over the sampled token and the rest, or the top tokens and the rest."""
+    threshold_low: float = Field(0.15, gt=0)
+    """The divergence allowed where the advantage is not positive. 0.05 for the KL forms."""
+    threshold_high: float = Field(0.15, gt=0)
+    """The divergence allowed where the advantage is positive. 0.05 for the KL forms."""
+    ratio_cap: float = Field(20.0, gt=0)
+    """The largest weight."""
+    top_k: int = Field(20, ge=1, le=20)
+    """How many of the sampler's likeliest tokens the `topk` forms compare."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_by_divergence(cls, data: Any) -> Any:
+        kl = {"threshold_low": 0.05, "threshold_high": 0.05}
+        return _with_defaults(data, "divergence", "binary_tv", {"binary_kl": kl, "topk_kl": kl})
+
+    @property
+    def top_logprobs(self) -> int:
+        return self.top_k if self.divergence.startswith("topk") else 0
+
+
+class ScoreCentering(Objective):
+    """Drops tokens whose ratio is out of range, and subtracts the drift that doing so causes."""
+
+    name: Literal["score_centering"]
+    ratio_min: float = Field(0.5, gt=0, le=1)
+    """The lowest ratio that is kept."""
+    ratio_max: float = Field(5.0, ge=1)
+    """The highest ratio that is kept."""
+    top_k: int = Field(8, ge=1, le=20)
+    """How many of the sampler's likeliest tokens estimate the drift."""
+
+    @property
+    def top_logprobs(self) -> int:
+        return self.top_k
+
+
+class Distill(Objective):
+    """On-policy distillation: the student matches a teacher on its own rollouts. Rewards are only watched."""
+
+    name: Literal["distill"]
+    teacher: str = Field(min_length=1, max_length=500)
+    """A hub name or folder. It must have the student's tokenizer."""
+    beta: float = Field(0.5, ge=0, le=1)
+    """Generalised Jensen-Shannon: 0 is forward KL, 1 is reverse KL."""
+
+
+LossConfig: TypeAlias = Annotated[
+    Dppo | Clipped | Cispo | Sapo | ScoreCentering | Distill,
+    Field(discriminator="name"),
+    BeforeValidator(lambda data: {"name": "dppo", **data} if isinstance(data, dict) else data),
+]

@@ -1,0 +1,359 @@
+"""A run's settings. One schema feeds validation, the launch form, the API and the docs."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rollouts.engines.base import Sampling
+from rollouts.engines.config import EngineConfig
+from rollouts.errors import InvalidInput
+from rollouts.schema import Settings
+from trainer.config.learner import LearnerConfig
+from trainer.config.loss import Clipped, Distill, Dppo, LossConfig
+
+DEFAULT_STEPS = 40
+MAX_STEPS = 10_000_000
+MAX_TOKENS = 100_000_000
+MAX_ROLLOUTS_IN_FLIGHT = 2**20
+LayerName = Annotated[str, Field(min_length=1, max_length=500)]
+
+
+class OptimizerConfig(Settings):
+    """AdamW and its schedule."""
+
+    learning_rate: float = Field(3e-5, ge=0, le=1)
+    """The peak learning rate. LoRA wants about ten times what full training does."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate decays after the warm-up."""
+    warmup_steps: int = Field(0, ge=0, le=MAX_STEPS)
+    """Steps over which the rate rises to its peak."""
+    final_ratio: float = Field(0.0, ge=0, le=1)
+    """The share of the peak that a decay heads for."""
+    weight_decay: float = Field(0.0, ge=0, le=100)
+    """Decoupled weight decay, on matrices only."""
+    beta1: float = Field(0.9, ge=0, lt=1)
+    """The decay of the gradients' mean."""
+    beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay of the squared gradients' mean."""
+    epsilon: float = Field(1e-8, gt=0, le=1)
+    """Added to the update's denominator."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """Gradients are clipped to this norm. Null turns clipping off."""
+
+
+class AdvantageConfig(Settings):
+    """How rewards become advantages."""
+
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """Subtract the group's mean, or the mean of the other rollouts."""
+    scale: Literal["group", "batch", "none"] = "group"
+    """Divide by the standard deviation of the group's rewards, of the step's, or not. `none` for `dr_grpo`."""
+
+
+class LoraConfig(Settings):
+    """Trains a low-rank adapter and leaves the model's own weights alone."""
+
+    rank: int = Field(16, ge=1, le=1024)
+    """The adapter's rank."""
+    alpha: float | None = Field(None, gt=0, le=100_000)
+    """The adapter is scaled by alpha / rank. Twice the rank, unless set."""
+    target_modules: list[LayerName] | None = Field(None, min_length=1, max_length=10_000)
+    """The layers to adapt. All linear layers but the output head, unless set."""
+
+
+class EvalSettings(Settings):
+    """How held-out tasks are played."""
+
+    tasks: int | None = Field(None, ge=1, le=100_000_000)
+    """Use this many tasks: a random choice that is the same in every run. All, unless set."""
+    samples: int = Field(1, ge=1, le=1024)
+    """Rollouts for each task. More than one needs a temperature above 0."""
+    temperature: float = Field(0.0, ge=0, le=10)
+    """0 is greedy."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Draw among the likeliest tokens that hold this much probability."""
+    top_k: int | None = Field(None, ge=1, le=10_000_000)
+    """Draw among this many of the likeliest tokens."""
+    max_tokens: int | None = Field(None, ge=1, le=1_000_000)
+    """The most tokens that one call may generate. As in training, or else 256, unless set."""
+    pass_threshold: float = 1.0
+    """A rollout with at least this reward counts as a pass in pass@k."""
+
+    @model_validator(mode="after")
+    def _samples_can_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            problem = "More than one needs a temperature above 0: greedy samples are all the same."
+            raise InvalidInput({"eval.samples": problem})
+        if (self.top_p < 1 or self.top_k) and self.temperature == 0:
+            field = "eval.top_k" if self.top_k else "eval.top_p"
+            raise InvalidInput({field: "It needs an eval.temperature above 0: a greedy choice ignores it."})
+        return self
+
+    def sampling(self, max_tokens: int) -> Sampling:
+        max_tokens = self.max_tokens or max_tokens
+        return Sampling(
+            temperature=self.temperature, top_p=self.top_p, top_k=self.top_k, max_tokens=max_tokens
+        )
+
+
+class PeriodicEval(EvalSettings):
+    """Evaluation on the held-out dataset, where the environment has one."""
+
+    every: int | None = Field(10, ge=1, le=MAX_STEPS)
+    """Steps between evaluations. There is always one before the first step and one after the last."""
+
+
+class CheckpointConfig(Settings):
+    """When weights are saved."""
+
+    every: int | None = Field(10, ge=1, le=MAX_STEPS)
+    """Steps between checkpoints. There is always one at the end, and on a pause or stop."""
+    keep: int | None = Field(10, ge=1, le=1_000_000)
+    """How many of the latest are kept, besides the best and those that are pinned or in use. Null keeps all."""
+
+
+class WandbMirror(Settings):
+    """Weights & Biases. The worker needs the `wandb` extra, and `WANDB_API_KEY` in its environment."""
+
+    project: str = Field("coppice", min_length=1, max_length=128, pattern=r"^[^/\\#?%:\x00-\x1f]+$")
+    """The project there."""
+    entity: str | None = Field(None, min_length=1, max_length=128, pattern=r"^[\w.-]+$")
+    """The user or team there. The key's own, unless set."""
+
+
+class MirrorConfig(Settings):
+    """Copies of the run's metrics in other tools. One that fails leaves a notice, and the run goes on."""
+
+    tensorboard: bool = False
+    """Write event files to `tensorboard/` in the run's folder. The worker needs the `tensorboard` extra."""
+    wandb: WandbMirror | None = None
+    """Null sends nothing to Weights & Biases."""
+
+
+class ModelSettings(Settings):
+    model: str = Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")
+    """A name on the Hugging Face hub, or a folder on the worker."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds sampling and the order of tasks."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` computes under autocast; the weights stay in float32."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """What it runs on. `auto` waits for GPUs if a worker that could take it has any."""
+    max_restarts: int = Field(5, ge=0, le=1000)
+    """How often in a row a run that was killed or stuck is restarted. A new checkpoint resets the count."""
+    stall_minutes: float | None = Field(45, gt=0, le=43_200)
+    """Restart the run if no token, tool result, reward or pass of the learner comes for this long. Null never does."""
+    engine: EngineConfig = EngineConfig()
+
+
+class EvaluationConfig(ModelSettings):
+    """The settings of a run that only evaluates."""
+
+    eval: EvalSettings = EvalSettings()
+
+
+class RunConfig(ModelSettings):
+    """The settings of a run that trains."""
+
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    """Stop after this many steps. 40, unless `epochs` or `max_minutes` is set."""
+    epochs: float | None = Field(None, gt=0, le=100_000)
+    """Stop after the steps that this many passes over the tasks take."""
+    max_minutes: float | None = Field(None, gt=0, le=1_000_000)
+    """Stop after the step in which this much training time has passed."""
+    groups_per_step: int = Field(4, ge=1, le=4096)
+    """Tasks in one step."""
+    group_size: int = Field(8, ge=1, le=1024)
+    """Rollouts for each task."""
+    shuffle: bool = True
+    """Whether tasks are shuffled anew in each epoch."""
+    max_staleness: int = Field(1, ge=0, le=64)
+    """How many steps sampling may run ahead of training. 0 is synchronous."""
+    deterministic: bool = False
+    """Give the same weights, bit for bit, however the run is timed or interrupted. Synchronous, and on a CPU."""
+    sampling: Sampling = Sampling()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    loss: LossConfig = Dppo()
+    """The objective."""
+    advantage: AdvantageConfig = AdvantageConfig()
+    flat_groups: Literal["skip", "refill"] = "skip"
+    """A group with equal rewards teaches nothing: `skip` its compute, or `refill` its place with a new task."""
+    max_refills: int = Field(3, ge=1, le=100)
+    """With `refill`, a step replaces at most this many times `groups_per_step` groups."""
+    max_flat_steps: int = Field(20, ge=1, le=MAX_STEPS)
+    """The run ends after this many steps' worth of flat groups in a row, replaced ones included."""
+    drop_truncated: bool = False
+    """Keep rollouts that ran out of tokens out of the loss. Their rewards still count in the baseline."""
+    max_trace_tokens: int | None = Field(None, ge=2, le=MAX_TOKENS)
+    """A longer trace is kept out of the loss, and counted."""
+    token_budget: int = Field(2048, ge=1, le=MAX_TOKENS)
+    """The most tokens in one micro-batch, unless a single trace is longer. Sets memory, never the update."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass: much less memory for about a third more compute."""
+    offload_activations: bool = False
+    """Keep activations in host memory. Needs CUDA."""
+    lora: LoraConfig | None = None
+    """Null trains all weights."""
+    placement: Literal["colocated", "separate"] = "colocated"
+    """Whether the collector runs in the learner's process, or `collectors` of them run on any workers."""
+    collectors: int = Field(1, ge=1, le=256)
+    """With `separate`, the most collectors. The run starts with one, and others join as devices come free."""
+    learner: LearnerConfig = LearnerConfig()
+    eval: PeriodicEval = PeriodicEval()
+    checkpoints: CheckpointConfig = CheckpointConfig()
+    keep_rollouts: int | None = Field(None, ge=1, le=MAX_STEPS)
+    """At each checkpoint, delete the rollouts of all but this many of the latest steps. Null keeps all."""
+    mirror: MirrorConfig = MirrorConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dependent_defaults(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if all(data.get(limit) is None for limit in ("steps", "epochs", "max_minutes")):
+            data = {**data, "steps": DEFAULT_STEPS}
+        match data.get("loss"), data.get("advantage", {}):
+            case {"name": "dr_grpo"}, dict(advantage):
+                data = {**data, "advantage": {"scale": "none", **advantage}}
+        if data.get("deterministic") is True:
+            data = {"max_staleness": 0, **data}
+            if data.get("device", "auto") == "auto":
+                data["device"] = "cpu"
+            if isinstance(engine := data.get("engine", {}), dict) and engine.get("kind", "auto") == "auto":
+                data["engine"] = {**engine, "kind": "torch"}
+        return data
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if problems := {field: text for found, field, text in self._contradictions() if found}:
+            raise InvalidInput(problems)
+        return self
+
+    def _contradictions(self) -> Iterator[tuple[object, str, str]]:
+        loss, sampling, optimizer = self.loss, self.sampling, self.optimizer
+        truncates = (
+            "Training needs the whole distribution, or the sampler's and the learner's probabilities "
+            "would disagree. Remove it; eval.{} is allowed."
+        )
+        yield sampling.top_p < 1, "sampling.top_p", truncates.format("top_p")
+        yield sampling.top_k, "sampling.top_k", truncates.format("top_k")
+        yield sampling.temperature == 0, "sampling.temperature", "Training needs a temperature above 0."
+        yield (
+            self.groups_per_step * self.group_size * (self.max_staleness + 1) > MAX_ROLLOUTS_IN_FLIGHT,
+            "groups_per_step",
+            f"groups_per_step x group_size x (max_staleness + 1) may be at most {MAX_ROLLOUTS_IN_FLIGHT:,}.",
+        )
+        yield self.steps and self.epochs, "epochs", "Set steps or epochs, not both."
+        yield (
+            optimizer.schedule != "constant" and not (self.steps or self.epochs),
+            "optimizer.schedule",
+            "A decay needs steps or epochs; max_minutes alone does not say when the run ends.",
+        )
+        yield (
+            self.steps and optimizer.warmup_steps > self.steps,
+            "optimizer.warmup_steps",
+            f"The warm-up is longer than the run's {self.steps} steps.",
+        )
+        yield (
+            optimizer.final_ratio and optimizer.schedule == "constant",
+            "optimizer.final_ratio",
+            "It needs an optimizer.schedule that decays.",
+        )
+        yield (
+            loss.length and loss.reduction != "constant",
+            "loss.length",
+            "It needs loss.reduction: constant.",
+        )
+        yield (
+            isinstance(loss, Clipped) and loss.delta and loss.delta <= 1 + loss.epsilon_high,
+            "loss.delta",
+            "It must be above 1 + loss.epsilon_high.",
+        )
+        yield (
+            isinstance(loss, Dppo) and not loss.top_logprobs and loss.top_k != Dppo().top_k,
+            "loss.top_k",
+            "It needs loss.divergence: topk_tv or topk_kl.",
+        )
+        yield (
+            self.flat_groups != "refill"
+            and self.max_refills != RunConfig.model_fields["max_refills"].default,
+            "max_refills",
+            "It needs flat_groups: refill.",
+        )
+        yield (
+            self.group_size == 1 and not self.distills,
+            "group_size",
+            "A group of one has no advantage. Only loss.name: distill can use it.",
+        )
+        yield (
+            self.flat_groups == "refill" and self.distills,
+            "flat_groups",
+            "With loss.name: distill no group is flat, so there is nothing to refill.",
+        )
+        yield (
+            self.engine.context_length and sampling.max_tokens >= self.engine.context_length,
+            "sampling.max_tokens",
+            "It must be below engine.context_length, which includes the prompt.",
+        )
+        yield from self._contradictions_of_placement()
+        if self.deterministic:
+            yield from self._contradictions_of_determinism()
+
+    def _contradictions_of_determinism(self) -> Iterator[tuple[object, str, str]]:
+        needs = "deterministic: true needs {}, since {}.".format
+        yield (
+            self.max_staleness,
+            "max_staleness",
+            needs("0", "timing decides which weights sample a stale group"),
+        )
+        yield self.device != "cpu", "device", needs("cpu", "GPU kernels add in no fixed order")
+        yield self.engine.kind != "torch", "engine.kind", needs("torch", "vLLM batches calls as they come")
+        yield (
+            self.placement != "colocated",
+            "placement",
+            needs("colocated", "timing decides which collector plays a task"),
+        )
+        yield self.max_minutes, "max_minutes", needs("it unset", "the clock would decide the last step")
+
+    def _contradictions_of_placement(self) -> Iterator[tuple[object, str, str]]:
+        engine, learner, separate = self.engine, self.learner, self.placement == "separate"
+        urls, by_nccl = engine.vllm.urls, engine.vllm.weight_transfer == "nccl"
+        apart = urls or engine.server_has_own_devices
+        yield self.collectors > 1 and not separate, "collectors", "It needs placement: separate."
+        yield (
+            separate and urls and len(urls) < self.collectors,
+            "collectors",
+            "Each collector needs a server of its own among engine.vllm.urls.",
+        )
+        yield (
+            separate and engine.vllm.own_devices,
+            "engine.vllm.own_devices",
+            "It needs placement: colocated. A separate collector always has its own devices.",
+        )
+        yield (
+            by_nccl and (separate or not apart or self.lora),
+            "engine.vllm.weight_transfer",
+            "nccl sends full weights from a colocated learner to a server on other GPUs. It needs "
+            "engine.vllm.own_devices or urls, and neither lora nor placement: separate.",
+        )
+        yield (
+            learner.strategy == "fsdp" and learner.ranks == 1,
+            "learner.strategy",
+            "Sharding needs learner.processes or learner.nodes above 1.",
+        )
+        yield (
+            learner.strategy == "fsdp" and not (separate or apart),
+            "learner.strategy",
+            "No process of a sharded learner has a whole model to sample from. It needs placement: separate, "
+            "engine.vllm.own_devices or engine.vllm.urls.",
+        )
+
+    @property
+    def distills(self) -> bool:
+        return isinstance(self.loss, Distill)
+
+    def total_steps(self, tasks: int) -> int | None:
+        """None where only the clock ends the run."""
+        return math.ceil(self.epochs * tasks / self.groups_per_step) if self.epochs else self.steps

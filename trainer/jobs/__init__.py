@@ -1,0 +1,1 @@
+"""The ways in: each module assembles one kind of job from the packages below."""

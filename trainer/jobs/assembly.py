@@ -1,0 +1,77 @@
+"""What training, collecting and evaluating jobs are all assembled from."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from rollouts.chat.format import ChatFormat
+from rollouts.collector import Collector, Plan
+from rollouts.engines.base import Engine
+from rollouts.lockstep import Lockstep
+from rollouts.mixture import Mixture, Source, open_mixture
+from rollouts.modeling.files import Report, model_folder
+from rollouts.modeling.loading import chat_format
+from rollouts.policy import Sampler
+from rollouts.queue import GroupQueue
+from trainer.config import RunConfig
+from trainer.sampling.evaluation import Evaluator
+from trainer.store.base import Reporter, Store
+
+
+@asynccontextmanager
+async def opened_environments(sources: Sequence[Source], store: Store) -> AsyncIterator[Mixture]:
+    """Also records the tasks that providers come up with."""
+    await store.set_phase("Starting the environment")
+    async with open_mixture(sources, store.notify) as mixture:
+        for position, (source, member) in enumerate(zip(sources, mixture.members, strict=True)):
+            if source.tasks is None:
+                await store.record_tasks(position, member.tasks, None if source.held_out else member.held_out)
+        yield mixture
+
+
+async def fetch_model(name: str, revision: str | None, store: Reporter) -> Path:
+    await store.set_phase("Loading the model")
+    return await asyncio.to_thread(model_folder, name, revision, reporter(store))
+
+
+async def checked_chat(folder: Path, name: str, mixture: Mixture) -> ChatFormat:
+    chat = await asyncio.to_thread(chat_format, folder, name)
+    mixture.check_against(chat)
+    return chat
+
+
+async def keep_vocabulary(chat: ChatFormat, store: Store) -> None:
+    await store.record_vocabulary(await asyncio.to_thread(chat.pieces))
+
+
+def sampling_parts(
+    config: RunConfig,
+    mixture: Mixture,
+    engine: Engine,
+    chat: ChatFormat,
+    queue: GroupQueue,
+    lockstep: Lockstep | None = None,
+) -> tuple[Collector, Evaluator]:
+    sampler = Sampler(engine, chat, config.sampling, config.loss.top_logprobs)
+    total_steps = config.total_steps(mixture.task_count)
+    plan = Plan(
+        config.groups_per_step,
+        config.group_size,
+        config.max_staleness,
+        total_steps,
+        config.seed,
+        config.shuffle,
+    )
+    evaluator = Evaluator(config.eval, mixture.members, sampler, config.seed, total_steps)
+    return Collector(plan, mixture, sampler, queue, lockstep), evaluator
+
+
+def reporter(store: Reporter) -> Report:
+    """Sets the job's phase from any thread."""
+    loop = asyncio.get_running_loop()
+
+    def report(phase: str) -> None:
+        asyncio.run_coroutine_threadsafe(store.set_phase(phase), loop)
+
+    return report

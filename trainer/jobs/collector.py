@@ -1,0 +1,40 @@
+"""Assembles a collector that runs apart from its learner."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from rollouts.mixture import Source, open_mixture
+from trainer.config import RunConfig
+from trainer.jobs.assembly import checked_chat, fetch_model, sampling_parts
+from trainer.sampling import engines
+from trainer.sampling.remote_collector import follow
+from trainer.store.exchange import Subscription
+
+
+async def run_collector(
+    config: RunConfig,
+    number: int,
+    revision: str | None,
+    sources: Callable[[], Awaitable[Sequence[Source]]],
+    store: Subscription,
+) -> None:
+    """Runs until it is cancelled. `sources` is asked once the learner has settled the run's tasks."""
+    config = _with_own_servers(config, number)
+    folder = await fetch_model(config.model, revision, store)
+    choice, rank = await engines.choose(config, folder, store), config.lora.rank if config.lora else None
+    async with engines.open_replica(choice, config, folder, store, rank) as engine:
+        await store.set_phase("Waiting for the learner")
+        async for _ in store.changed:
+            if await store.published():
+                break
+        await store.set_phase("Starting the environment")
+        async with open_mixture(await sources(), store.notify) as mixture:
+            chat = await checked_chat(folder, config.model, mixture)
+            await follow(store, engine, *sampling_parts(config, mixture, engine, chat, store))
+
+
+def _with_own_servers(config: RunConfig, number: int) -> RunConfig:
+    """A server holds one version of the weights, so it can follow only one collector."""
+    if not (urls := config.engine.vllm.urls):
+        return config
+    vllm = config.engine.vllm.model_copy(update={"urls": urls[number - 1 :: config.collectors]})
+    return config.model_copy(update={"engine": config.engine.model_copy(update={"vllm": vllm})})

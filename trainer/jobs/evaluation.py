@@ -1,0 +1,47 @@
+"""Assembles a run that only evaluates."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rollouts.engines.base import Sampling
+from rollouts.engines.weights import Weights
+from rollouts.errors import CoppiceError
+from rollouts.mixture import Source
+from rollouts.modeling.loading import adapter_base, adapter_rank, is_adapter
+from rollouts.policy import Sampler
+from trainer.config import EvaluationConfig
+from trainer.jobs.assembly import checked_chat, fetch_model, keep_vocabulary, opened_environments
+from trainer.metrics.early_stopping import causes, unscored_reason
+from trainer.sampling.engines import choose, open_replica
+from trainer.sampling.evaluation import Evaluator
+from trainer.store.base import Store
+from trainer.store.manifest import read_manifest
+
+
+async def run_evaluation(
+    config: EvaluationConfig, sources: Sequence[Source], store: Store, checkpoint: Path | None = None
+) -> None:
+    """Evaluates `config.model`, or else a checkpoint, whose step the result then bears."""
+    async with opened_environments(sources, store) as mixture:
+        members = [replace(member, held_out=member.held_out or member.tasks) for member in mixture.members]
+        manifest = read_manifest(checkpoint) if checkpoint else None
+        step = manifest.step if manifest else 0
+        folder = checkpoint or await fetch_model(config.model, None, store)
+        chat = await checked_chat(folder, config.model, mixture)
+        await keep_vocabulary(chat, store)
+        weights = Weights(step, f"step-{step}-{secrets.token_hex(4)}", folder, is_adapter(folder))
+        base = await asyncio.to_thread(adapter_base, folder) if weights.is_adapter else folder
+        rank = adapter_rank(folder) if weights.is_adapter else None
+        async with open_replica(await choose(config, base, store), config, base, store, rank) as engine:
+            if checkpoint or weights.is_adapter:
+                await engine.load(weights)
+            evaluator = Evaluator(config.eval, members, Sampler(engine, chat, Sampling()), config.seed)
+            await store.set_phase("Evaluating")
+            record = await evaluator.evaluate(step, store.set_phase)
+    await store.record_evaluation(record)
+    unscored = causes(rollout for group in record.groups for rollout in group.rollouts)
+    if not record.tasks and any(reward.weight for source in sources for reward in source.spec.rewards):
+        raise CoppiceError(unscored_reason(unscored))

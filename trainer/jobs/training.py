@@ -1,0 +1,136 @@
+"""Assembles a run that trains. This is the way in for the service and for benchmarks."""
+
+import functools
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rollouts.engines.torch_engine import TorchEngine
+from rollouts.engines.weights import Replica
+from rollouts.lockstep import Lockstep
+from rollouts.mixture import Mixture, Source
+from rollouts.modeling.device import device_kind
+from trainer.config import RunConfig
+from trainer.jobs.assembly import (
+    checked_chat,
+    fetch_model,
+    keep_vocabulary,
+    opened_environments,
+    reporter,
+    sampling_parts,
+)
+from trainer.learner.launch import Invite, open_learner
+from trainer.learner.learner import Learner
+from trainer.learner.saver import Saver
+from trainer.loop import Training
+from trainer.metrics.early_stopping import StallWatch
+from trainer.metrics.summaries import StepClock
+from trainer.sampling.collection import Collection, Colocated, Separate
+from trainer.sampling.engines import choose, mention_fallback, open_replica
+from trainer.sampling.weight_sync import Publisher
+from trainer.store.base import Store
+from trainer.store.exchange import Exchange
+from trainer.store.manifest import read_manifest
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    config: RunConfig
+    sources: Sequence[Source]
+    checkpoint_folder: Callable[[int], Path]
+    """Where the checkpoint of a step goes."""
+    weights_folder: Path
+    """Where weights are published for engines with a copy of their own. The caller removes it."""
+    resume_from: Path | None = None
+    evaluated_step: int | None = None
+    """The last step that has an evaluation already."""
+    exchange: Exchange | None = None
+    """Reaches the collectors, under `placement: separate`."""
+    invite: Invite | None = None
+    """Reaches the other nodes of a learner that has several."""
+
+
+@asynccontextmanager
+async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Training]:
+    config, manifest = job.config, read_manifest(job.resume_from) if job.resume_from else None
+    async with AsyncExitStack() as stack:
+        environments = await stack.enter_async_context(AsyncExitStack())
+        mixture = await environments.enter_async_context(opened_environments(job.sources, store))
+        total_steps = config.total_steps(mixture.task_count)
+        await store.record_total_steps(total_steps)
+        folder = await fetch_model(config.model, manifest.model_revision if manifest else None, store)
+        if job.exchange:
+            await keep_vocabulary(await checked_chat(folder, config.model, mixture), store)
+            await environments.aclose()  # The collectors open their own.
+            learner, collection, busy = await _separate(job, job.exchange, store, stack)
+        else:
+            learner, collection, busy = await _colocated(job, folder, mixture, store, stack)
+        yield Training(
+            config=config,
+            total_steps=total_steps,
+            store=store,
+            collection=collection,
+            learner=learner,
+            evaluates=any(member.held_out for member in mixture.members),
+            environments=[member.name for member in mixture.members],
+            clock=StepClock(busy, manifest.train_seconds if manifest else 0.0),
+            stalls=StallWatch(config, manifest),
+            saver=Saver(learner, store, job.checkpoint_folder),
+            evaluated_step=job.evaluated_step,
+        )
+
+
+Halves = tuple[Learner, Collection, Callable[[], dict[str, float]]]
+"""The last tells for how long each half has been busy."""
+
+
+async def _colocated(
+    job: TrainingJob, folder: Path, mixture: Mixture, store: Store, stack: AsyncExitStack
+) -> Halves:
+    config, copy = job.config, None
+    gpus = config.learner.processes if device_kind(config.device) == "cuda" else 0
+    choice = await choose(config, folder, store, learner_gpus=gpus)
+    if choice.memory_share and not config.engine.server_has_own_devices:
+        # torch never gives its cache back, and a server that is restarted must find its share free.
+        torch.cuda.set_per_process_memory_fraction(1 - choice.memory_share, 0)
+        stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, 0)
+    learner = await _learner(job, store, stack)
+    chat = await checked_chat(folder, config.model, mixture)
+    await keep_vocabulary(chat, store)
+    engine: TorchEngine | Replica
+    lockstep = None
+    if choice.kind == "torch":
+        settings = config.engine.model_dump(exclude={"kind", "vllm"})
+        new_engine = functools.partial(TorchEngine, learner.models.policy, **settings)
+        engine, lockstep = new_engine(), Lockstep(new_engine) if config.deterministic else None
+    else:
+        rank = config.lora.rank if config.lora else None
+        replica = engine = await stack.enter_async_context(open_replica(choice, config, folder, store, rank))
+        copy = Publisher(learner, config, job.weights_folder, replica.dtype), replica
+    collection = Colocated(*sampling_parts(config, mixture, engine, chat, store, lockstep), store, copy)
+
+    def busy() -> dict[str, float]:
+        sampling = engine.busy_seconds + (lockstep.busy_seconds if lockstep else 0.0)
+        return {"sampling": sampling, "learning": learner.busy_seconds}
+
+    return learner, collection, busy
+
+
+async def _separate(job: TrainingJob, exchange: Exchange, store: Store, stack: AsyncExitStack) -> Halves:
+    engine, learner = job.config.engine, await _learner(job, store, stack)
+    await exchange.record_revision(learner.models.revision)
+    # Unless it is settled here, each collector chooses its own engine and precision.
+    is_settled = (engine.needs_vllm_installed or engine.vllm.urls) and engine.vllm.dtype != "auto"
+    dtype = engine.vllm.dtype if is_settled else "float32"
+    publisher = Publisher(learner, job.config, job.weights_folder, dtype)
+    return learner, Separate(exchange, publisher), lambda: {"learning": learner.busy_seconds}
+
+
+async def _learner(job: TrainingJob, store: Store, stack: AsyncExitStack) -> Learner:
+    opening = open_learner(job.config, job.resume_from, reporter(store), job.invite)
+    learner = await stack.enter_async_context(opening)
+    await mention_fallback(learner.models.without_trees, store)
+    return learner

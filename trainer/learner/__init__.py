@@ -1,0 +1,1 @@
+"""Holds the weights, computes gradients, takes optimizer steps and writes checkpoints."""

@@ -1,0 +1,42 @@
+"""Deals a step's samples to the ranks, so that the busiest computes as few tokens as it can."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+
+from trainer.algorithm.batch import Sample
+from trainer.algorithm.packing import Pack, Row, pack_rows, pack_samples, sorted_rows
+
+
+def deal_packs(
+    samples: Sequence[Sample], budget: int, ranks: int, *, branching: bool = True
+) -> list[list[Pack]]:
+    """Each rank's packs. A rank takes neighbouring branches of the tree, so each cut repeats only one prefix."""
+    if ranks == 1:
+        return [pack_samples(samples, budget, branching=branching)]
+    rows, budget = sorted_rows(samples), budget if branching else 0
+    loads = range(sum(len(row.tokens) for row in rows) + 1)
+    longest = max((len(row.tokens) for row in rows), default=0)
+    load = bisect_left(loads, True, longest, key=lambda load: len(_starts(rows, budget, load)) <= ranks)
+    bounds = pairwise([*_starts(rows, budget, load), len(rows)])
+    hands = [pack_rows(rows[start:end], budget) for start, end in bounds]
+    hands += [[] for _ in range(ranks - len(hands))]
+    # Sharded ranks take their packs in step, so large ones should meet large ones.
+    hands = [sorted(hand, key=lambda pack: -len(pack.tokens)) for hand in hands]
+    # The lightest goes to the leader, which has other work too.
+    return sorted(hands, key=lambda hand: sum(len(pack.tokens) for pack in hand))
+
+
+def _starts(rows: Sequence[Row], budget: int, most: int) -> list[int]:
+    """Where each rank's rows begin, if each takes rows until it would compute more than `most` tokens."""
+    starts: list[int] = []
+    closed = last = 0  # The tokens in this rank's earlier packs, and in its last.
+    for index, row in enumerate(rows):
+        if row.fits(last, budget):
+            last += len(row.tokens) - row.shared
+        else:
+            closed, last = closed + last, len(row.tokens)
+        if not starts or closed + last > most:
+            starts.append(index)
+            closed, last = 0, len(row.tokens)
+    return starts

@@ -1,0 +1,26 @@
+"""A learner process other than the leader: `python -m trainer.learner.rank_main HOST:PORT RANK`. Its node kills it at the end."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+
+
+def main(address: str, rank: str) -> None:
+    # A pause is meant for the leader, which needs this process in order to save.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    from trainer.learner.rank_loop import follow  # It takes seconds, and the above must not wait.
+
+    asyncio.run(follow(address, int(rank)))
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # Nothing is ever written, so this returns only once the pipe has closed.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""What is measured of a step, and when that ends a run early."""

@@ -1,0 +1,118 @@
+"""What the preflight's real steps say about precision, memory and time."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from trainer.config import RunConfig
+from trainer.preflight.report import Check, Finding, counted, judged
+
+EXACT_GAP, ROUNDED_GAP, BROKEN_GAP = 1e-3, 0.05, 0.3
+"""Mean gaps in nats: the most for float32, the most for 16 bits, and where the two hold different models."""
+TIGHT_SHARE = 0.85
+LONG_SECONDS = 24 * 3600
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+GIB = 2**30
+
+
+def check_logprobs(config: RunConfig, gaps: Sequence[float], *, is_vllm: bool) -> Check:
+    gap, findings = max(gaps), []
+    expected = ROUNDED_GAP if is_vllm or config.precision != "float32" else EXACT_GAP
+    if gap > expected:
+        remedies = ["`precision: float32`"] if config.precision != "float32" else []
+        remedies += (
+            ["`engine.vllm.kv_cache_dtype: auto`"] if config.engine.vllm.kv_cache_dtype != "auto" else []
+        )
+        remedies += ["`engine.vllm.dtype: float32`", "`engine.kind: torch`"] if is_vllm else ["another model"]
+        findings.append(
+            Finding(
+                "failed" if gap > BROKEN_GAP else "warning",
+                f"Rounding explains no more than {expected:g}. The loss would take the rest for a change of policy.",
+                f"Try {', or '.join(remedies)}.",
+            )
+        )
+    summary = f"With the same weights, sampler and learner differ by {gap:.2g} nats a token on average."
+    return judged("logprobs", summary, findings, gap=gap, expected_below=expected)
+
+
+def memory_room(device: torch.device) -> int:
+    """The bytes that this process could have: what it holds, and what nothing else does."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    room: int = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    with contextlib.suppress(OSError, ValueError):  # No container, or one without a limit.
+        return min(room, int(CONTAINER_LIMIT.read_text()))
+    return room
+
+
+def memory_advice(config: RunConfig) -> str:
+    unset = [f"`{name}`" for name in ("gradient_checkpointing", "lora") if not getattr(config, name)]
+    first = f"Set {' or '.join(unset)}, lower" if unset else "Lower"
+    return f"{first} `token_budget` or `engine.cache_tokens`, or choose a smaller model."
+
+
+def check_memory(config: RunConfig, peak: int, room: int, device: str, token_budget: int) -> Check:
+    findings = []
+    if token_budget < config.token_budget:
+        problem = f"Memory ran out, and the step fitted only with micro-batches of {token_budget:,} tokens."
+        findings.append(Finding("warning", problem, f"Set `token_budget: {token_budget}`."))
+    if peak > TIGHT_SHARE * room:
+        problem = "That leaves little room for longer replies."
+        findings.append(Finding("warning", problem, memory_advice(config)))
+    where = "GPU" if device == "cuda" else "machine"
+    summary = (
+        f"A step peaked at {peak / GIB:.1f} GiB, of the {room / GIB:.1f} GiB that the {where} has for it."
+    )
+    return judged("memory", summary, findings, peak_bytes=peak, available_bytes=room, device=device)
+
+
+def check_time(
+    config: RunConfig, groups: int, phases: dict[str, float], tasks: int, held_out: Sequence[int]
+) -> Check:
+    """`phases` are the seconds of a warm step of `groups` groups. `held_out` counts each environment's tasks."""
+    scaled = {name: seconds * config.groups_per_step / groups for name, seconds in phases.items()}
+    step = sum(scaled.values())
+    per_rollout = (step - scaled["learning"]) / (config.groups_per_step * config.group_size)
+    evaluated = sum(min(count, config.eval.tasks or count) for count in held_out) * config.eval.samples
+    evaluation, every = evaluated * per_rollout, config.eval.every
+    steps: float = config.total_steps(tasks) or math.inf
+    if config.max_minutes:  # The run's clock counts evaluations too.
+        steps = min(steps, 60 * config.max_minutes / (step + (evaluation / every if every else 0)))
+    steps = math.ceil(steps)
+    evaluations = 1 + (math.ceil(steps / every) if every else 1) if evaluated else 0
+    training, evaluating = steps * step, evaluations * evaluation
+    findings = []
+    if evaluating > training:
+        problem = f"Evaluations would take {_roughly(evaluating)}, which is longer than training."
+        findings.append(Finding("warning", problem, "Set `eval.tasks`, or raise `eval.every`."))
+    if training + evaluating > LONG_SECONDS and not config.max_minutes:
+        advice = "If that is not meant, set `max_minutes`, or lower `steps` or `sampling.max_tokens`."
+        findings.append(Finding("warning", "The run would take more than a day.", advice))
+    summary = f"About {_roughly(training + evaluating)} for {counted(steps, 'step')}"
+    summary += f" and {counted(evaluations, 'evaluation')}" if evaluations else ""
+    summary += ", scaled from one timed step."
+    if groups < config.groups_per_step or config.max_staleness or config.placement == "separate":
+        summary += " Larger batches and sampling ahead may shorten it."
+    if config.flat_groups == "refill":
+        summary += " Refilled groups will lengthen it."
+    return judged(
+        "time",
+        summary,
+        findings,
+        total_seconds=training + evaluating,
+        steps=steps,
+        step_seconds=step,
+        phase_seconds=scaled,
+        evaluation_seconds=evaluating,
+    )
+
+
+def _roughly(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(round(seconds / length), unit)
+    return counted(max(1, round(seconds)), "second")

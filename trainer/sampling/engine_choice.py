@@ -1,0 +1,110 @@
+"""Chooses what samples, and where."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from rollouts.engines.vllm.install import HOW_TO_INSTALL, vllm_python
+from rollouts.engines.vllm.serving import LORA_RANKS, adapter_room
+from rollouts.errors import CoppiceError
+from rollouts.modeling.files import model_folder
+from rollouts.modeling.loading import is_adapter
+from trainer.config import EvaluationConfig, RunConfig
+from trainer.config.loss import Distill
+from trainer.sampling.memory_split import Needs, learner_needs, server_needs, split_memory
+from trainer.sampling.model_shape import ModelShape, read_shape
+
+
+@dataclass(frozen=True)
+class Choice:
+    kind: Literal["torch", "vllm"]
+    gpus: list[str]
+    """The server's entries of CUDA_VISIBLE_DEVICES."""
+    memory_share: float | None
+    why: str | None
+    """For the user, where `auto` would have liked vLLM and could not take it."""
+
+
+class _Obstacle(Exception):
+    """Why vLLM cannot be used, and what would change that."""
+
+
+def choose_engine(config: RunConfig | EvaluationConfig, folder: Path, *, learner_gpus: int) -> Choice:
+    """`learner_gpus` is how many of the visible GPUs, from the first on, a learner in this job uses."""
+    engine, gpus = config.engine, {} if config.device == "cpu" else visible_gpus()
+    insists = engine.needs_vllm_installed or bool(engine.vllm.urls)
+    if engine.kind == "torch" or not (insists or gpus):
+        return Choice("torch", [], None, None)
+    try:
+        return _vllm(config, folder, gpus, learner_gpus)
+    except _Obstacle as obstacle:
+        if insists:
+            raise CoppiceError(f"vLLM cannot be used, because {obstacle}") from None
+        return Choice("torch", [], None, f"The torch engine samples in place of vLLM, because {obstacle}")
+
+
+def visible_gpus() -> dict[str, int]:
+    """Each one's bytes of memory, by the name under which another process can be given it."""
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in listed.split(",")] if listed else [str(each) for each in range(count)]
+    return {names[index]: torch.cuda.get_device_properties(index).total_memory for index in range(count)}
+
+
+def _vllm(
+    config: RunConfig | EvaluationConfig, folder: Path, gpus: dict[str, int], learner_gpus: int
+) -> Choice:
+    engine = config.engine
+    if is_adapter(folder):
+        raise _Obstacle(f"model '{config.model}' is an adapter. Merge it into its base, and name that model.")
+    if isinstance(config, RunConfig) and config.lora and not adapter_room(config.lora.rank):
+        raise _Obstacle(f"it takes no adapter of a rank above {LORA_RANKS[-1]}. Lower lora.rank.")
+    if isinstance(config, RunConfig) and config.lora and "lm_head" in (config.lora.target_modules or ()):
+        raise _Obstacle("it cannot be probed under an adapted head. Take lm_head out of lora.target_modules.")
+    temperatures = {"sampling": config.sampling.temperature} if isinstance(config, RunConfig) else {}
+    for section, temperature in {**temperatures, "eval": config.eval.temperature}.items():
+        if temperature and not 0.01 <= temperature <= 2:  # It refuses a higher one, and raises a lower one.
+            raise _Obstacle(f"it takes only temperatures from 0.01 to 2. Change {section}.temperature.")
+    if engine.vllm.urls:
+        return Choice("vllm", [], None, None)
+    if not vllm_python():
+        raise _Obstacle(f"it is not installed. {HOW_TO_INSTALL}")
+    if not gpus:
+        return Choice("vllm", [], None, None)
+    first, count = learner_gpus if engine.server_has_own_devices else 0, engine.vllm.tensor_parallel
+    if len(taken := list(gpus)[first : first + count]) < count:
+        raise _Obstacle(
+            f"the run needs {first + count} GPUs, {count} of them for the server alone, and has {len(gpus)}. "
+            "Lower engine.vllm.tensor_parallel, or unset engine.vllm.own_devices."
+        )
+    model = read_shape(folder)
+    learner = _learner_needs(config, model) if isinstance(config, RunConfig) and first < learner_gpus else {}
+    total, share = min(gpus[name] for name in taken), engine.vllm.memory_share
+    split = split_memory(total, learner, server_needs(config, model), share)
+    if not split.fits:
+        where = "beside the learner" if learner else "on the GPU"
+        given = f" with engine.vllm.memory_share at {share:g}" if share else ""
+        raise _Obstacle(
+            f"it does not fit {where}{given}. {split.figures()} {_remedies(config, bool(learner))}"
+        )
+    return Choice("vllm", taken, split.share, None)
+
+
+def _learner_needs(config: RunConfig, model: ModelShape) -> Needs:
+    teacher = read_shape(model_folder(config.loss.teacher)) if isinstance(config.loss, Distill) else None
+    return learner_needs(config, model, teacher)
+
+
+def _remedies(config: RunConfig | EvaluationConfig, is_shared: bool) -> str:
+    remedies = ["unset engine.vllm.memory_share"] if config.engine.vllm.memory_share else []
+    remedies += ["lower engine.context_length or engine.max_batch"]
+    if is_shared and isinstance(config, RunConfig):
+        remedies += [
+            f"set {name}" for name in ("lora", "gradient_checkpointing") if not getattr(config, name)
+        ]
+        remedies += ["lower token_budget", "or give vLLM another GPU by engine.vllm.own_devices"]
+    else:
+        remedies += ["or raise engine.vllm.tensor_parallel"]
+    return f"To make room, {', '.join(remedies)}."
