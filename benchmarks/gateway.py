@@ -12,20 +12,20 @@ import aiohttp
 import typer
 
 from rollouts.chat.format import ChatFormat
-from rollouts.collector import Collector, Plan
+from rollouts.collection.collector import Collector, Plan
+from rollouts.collection.group_runner import Player
+from rollouts.collection.mixture import Member, Mixture
 from rollouts.engines.base import Request, Sampling
 from rollouts.environment import EnvironmentSpec
 from rollouts.gateway.access import Access
 from rollouts.gateway.server import Gateway
-from rollouts.mixture import Member, Mixture
 from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import load_tokenizer
-from rollouts.player import Player
 from rollouts.policy import Policy, Sampler, exchanges_of
+from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Provider
 from rollouts.redaction import Redactor
 from rollouts.rewards.scorer import Scorer
-from rollouts.tasks import Tasks
 from rollouts.types import Call, Message, Outcome, Task
 from trainer.store.memory import MemoryStore
 

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
-from rollouts.mixture import Source
+from rollouts.prompts.tasks import Tasks
 from rollouts.schema import parse
-from rollouts.tasks import Tasks
 from trainer.config import RunConfig
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.store.memory import MemoryStore

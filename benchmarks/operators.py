@@ -17,10 +17,10 @@ import typer
 from benchmarks.service import RUN_SECONDS
 from benchmarks.speed.agent import declare_provider
 from benchmarks.speed.work import Work
+from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
-from rollouts.mixture import Source
 from rollouts.modeling.device import on_device
-from rollouts.tasks import Tasks
+from rollouts.prompts.tasks import Tasks
 from trainer.config import RunConfig
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.store.memory import MemoryStore

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from rollouts.call_filter import CallFilter
+from rollouts.chat.call_filter import CallFilter
 from rollouts.errors import InvalidInput
-from rollouts.prompts import PROMPT_COLUMNS, TOOLS_COLUMN, Prompt, template_columns
+from rollouts.prompts.templates import PROMPT_COLUMNS, TOOLS_COLUMN, Prompt, template_columns
 from rollouts.providers.registry import ProviderConfig
 from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.rewards.config import EnvironmentReward, Judge, PythonReward, RewardConfig

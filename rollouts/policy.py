@@ -5,15 +5,15 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from rollouts.call_filter import CallFilter
+from rollouts.chat.call_filter import CallFilter
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange, History, gist
 from rollouts.chat.tool_calls import Tools
+from rollouts.collection.seeds import derive_seed
 from rollouts.engines.base import Engine, Request, Sampling
 from rollouts.errors import ContextFull
-from rollouts.progress import awaiting
 from rollouts.redaction import Redactor
-from rollouts.seeds import derive_seed
+from rollouts.runtime.progress import awaiting
 from rollouts.traces import link_calls
 from rollouts.types import Message, Outcome, Reply, Rollout
 

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from rollouts import prompts, template_host
 from rollouts.chat import json_values
 from rollouts.engines.base import Sampling
 from rollouts.gateway import routes
+from rollouts.prompts import template_host, templates
 from trainer.config import RunConfig
 from trainer.config.run import MAX_ROLLOUTS_IN_FLIGHT, EvalSettings, LoraConfig
 from webapp import errors, settings
@@ -63,7 +63,7 @@ def test_the_page_states_the_limits_of_the_code():
         "Text of all rows": [table.MAX_CHARACTERS],
         "Reading Parquet": [parquet_process.MAX_SECONDS, parquet_process.MAX_MEMORY_BYTES],
         "A hub file of which only the first rows are read": [work.MAX_DOWNLOAD_BYTES],
-        "A prompt's template": [prompts.MAX_TEMPLATE_CHARACTERS],
+        "A prompt's template": [templates.MAX_TEMPLATE_CHARACTERS],
         "A template's output": [template_host.MAX_OUTPUT_CHARACTERS],
         "Rendering a template": [template_host.MAX_CPU_SECONDS, template_host.MAX_MEMORY_BYTES],
         "Secrets": [secret_rules.MAX_SECRETS, secret_rules.MAX_SECRET_BYTES],

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
-from rollouts.mixture import Source
-from rollouts.tasks import Tasks
+from rollouts.prompts.tasks import Tasks
 from trainer.config import RunConfig
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.store.base import StepRecord

@@ -20,7 +20,7 @@ from benchmarks.speed.agent import declare_provider
 from benchmarks.speed.meter import Meter
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.work import Work
-from rollouts.prompts import Prompt, opening_messages
+from rollouts.prompts.templates import Prompt, opening_messages
 from tests.support.instance import Instance
 from webapp.jobs.variables import CPU_VARIABLES, JOB_VARIABLES
 

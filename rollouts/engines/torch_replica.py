@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from rollouts.engines.config import EngineConfig
-from rollouts.engines.probe import ROUNDING, ProbeWatch
 from rollouts.engines.torch_engine import TorchEngine
+from rollouts.engines.weight_check import ROUNDING, ProbeWatch
 from rollouts.engines.weights import PROBE_IDS, Weights
 from rollouts.errors import CoppiceError
 from rollouts.modeling.device import on_device

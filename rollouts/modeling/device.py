@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from rollouts.errors import CoppiceError
-from rollouts.progress import awaiting
+from rollouts.runtime.progress import awaiting
 
 P = ParamSpec("P")
 R = TypeVar("R")

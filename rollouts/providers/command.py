@@ -12,14 +12,14 @@ from pydantic import Field
 from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.gateway.access import Access
 from rollouts.policy import Policy, answering_exchange, exchanges_of
-from rollouts.prompts import opening_messages
+from rollouts.prompts.templates import opening_messages
 from rollouts.providers.agent_ending import stop_reason_of
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.command_settings import TASK_FILE, CommandLine, Files, Variables, Verify
 from rollouts.providers.command_verifier import could_not_run
 from rollouts.redaction import Redactor
 from rollouts.sandbox.config import SandboxSettings
-from rollouts.sandbox.opening import open_sandbox
+from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.running import Result
 from rollouts.sandbox.workspace import GATEWAY_ORIGIN, Sandbox, Workspace
 from rollouts.types import Outcome, Task

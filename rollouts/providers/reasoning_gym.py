@@ -15,7 +15,7 @@ from rollouts.policy import Policy
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.redaction import shortened
 from rollouts.sandbox.config import HostPath, Limits, SandboxSettings
-from rollouts.sandbox.opening import open_sandbox
+from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.program import Program
 from rollouts.types import Outcome, Row, Task
 

@@ -4,7 +4,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Literal
 
 from rollouts.policy import Policy
-from rollouts.prompts import offered_tools
+from rollouts.prompts.templates import offered_tools
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.types import Outcome, Task
 

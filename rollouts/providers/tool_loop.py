@@ -6,8 +6,8 @@ from typing import Any
 
 from rollouts.errors import ContextFull
 from rollouts.policy import Policy
-from rollouts.progress import awaiting
 from rollouts.redaction import shortened
+from rollouts.runtime.progress import awaiting
 from rollouts.types import Message, Outcome, ToolCall
 
 

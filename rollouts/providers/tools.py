@@ -21,7 +21,7 @@ from rollouts.sandbox.config import (
     public_definitions,
     top_level_names,
 )
-from rollouts.sandbox.opening import open_sandbox
+from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.program import Program
 from rollouts.types import Outcome, Task, ToolCall
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import httpx
 
 from rollouts.errors import CoppiceError, InfrastructureError
-from rollouts.prompts import render
+from rollouts.prompts.templates import render
 from rollouts.redaction import shortened
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import Judge

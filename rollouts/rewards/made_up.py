@@ -3,7 +3,7 @@
 import re
 
 from rollouts.environment import EnvironmentSpec
-from rollouts.prompts import is_plain_text, opening_messages
+from rollouts.prompts.templates import is_plain_text, opening_messages
 from rollouts.rewards.base import Assignment
 from rollouts.types import Call, Rollout, Row
 

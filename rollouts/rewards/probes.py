@@ -11,13 +11,13 @@ from typing import Literal
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
+from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
 from rollouts.rewards.base import Assignment
 from rollouts.rewards.made_up import assignment_of, made_up_rollout
 from rollouts.rewards.probe_replies import PROBES, UNRELATED, Material, Probe
 from rollouts.rewards.right_answers import Reading, likely_readings
 from rollouts.rewards.scorer import Scorer, open_scorer
-from rollouts.tasks import Tasks
 from rollouts.types import Rollout, Row
 
 PROBED_TASKS = 8

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollouts.environment import EnvironmentSpec
-from rollouts.prompts import PROMPT_COLUMNS, template_columns
+from rollouts.prompts.templates import PROMPT_COLUMNS, template_columns
 from rollouts.types import Row
 
 USUAL_COLUMNS = ("answer", "label", "target", "solution", "output", "ground_truth", "expected")

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 
-from rollouts.progress import awaiting
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import Component, EnvironmentReward, Judge
 from rollouts.rewards.judge import open_judge
 from rollouts.rewards.python import open_function
 from rollouts.rewards.python_host import checked_score
+from rollouts.runtime.progress import awaiting
 from rollouts.types import Rollout, Score
 
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from rollouts.collection.mixture import Source, open_mixture
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput
-from rollouts.mixture import Source, open_mixture
 from rollouts.schema import parse
 from tests.rollouts.test_openenv import FIRST, KEY, STATE, WON, answering
 from tests.rollouts.test_openenv_harness import FACTORY

@@ -4,8 +4,8 @@ import pytest
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError, InvalidInput
+from rollouts.prompts.tasks import Tasks
 from rollouts.schema import parse
-from rollouts.tasks import Tasks
 from tests.support.scripted import python_reward
 
 USER = {"role": "user", "content": "hi"}

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollouts import CoppiceError, InfrastructureError, Outcome
-from rollouts.mixture import Mixture
+from rollouts.collection.mixture import Mixture
 from rollouts.providers.single_turn import SingleTurn, SingleTurnConfig
 from tests.support.scripted import TOKENIZER, play, python_reward, scripted_sampler
 

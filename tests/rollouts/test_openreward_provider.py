@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from rollouts.collection.mixture import Source, open_mixture
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError, InfrastructureError
-from rollouts.mixture import Source, open_mixture
 from rollouts.providers.openreward import session
 from rollouts.providers.openreward.events import joined_result
 from rollouts.schema import parse

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollouts.engines.checksum import checksum_of
-from rollouts.engines.probe import ROUNDING, ProbeWatch, StaleWeights
+from rollouts.engines.weight_check import ROUNDING, ProbeWatch, StaleWeights
 from rollouts.engines.weights import Weights
 
 

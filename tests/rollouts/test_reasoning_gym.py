@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rollouts import CoppiceError
+from rollouts.collection.mixture import Source, open_mixture
 from rollouts.environment import EnvironmentSpec
-from rollouts.mixture import Source, open_mixture
 from rollouts.providers import reasoning_gym
 from rollouts.schema import parse
 from tests.support.scripted import play

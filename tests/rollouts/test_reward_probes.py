@@ -1,10 +1,10 @@
 import pytest
 
 from rollouts.environment import EnvironmentSpec
+from rollouts.prompts.tasks import Tasks
 from rollouts.rewards import probes
 from rollouts.rewards.made_up import assignment_of, made_up_rollout
 from rollouts.rewards.observed import MAX_SHOWN, open_observed_scorer
-from rollouts.tasks import Tasks
 from webapp.demo import data, recipe
 
 IGNORES_LENGTH = recipe.REWARD.replace("1 / len(words)", "1.0")

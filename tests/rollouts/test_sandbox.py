@@ -11,7 +11,7 @@ import pytest
 
 from rollouts import CoppiceError, InfrastructureError
 from rollouts.sandbox.config import SandboxSettings
-from rollouts.sandbox.opening import open_sandbox
+from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.workspace import GATEWAY_ORIGIN
 from tests.support.scripted import play, python_reward
 
@@ -27,7 +27,7 @@ def folders(tmp_path, monkeypatch):
 
 @pytest.fixture
 def without_bubblewrap(monkeypatch):
-    monkeypatch.setattr("rollouts.sandbox.opening.shutil.which", lambda _: None)
+    monkeypatch.setattr("rollouts.sandbox.isolation.shutil.which", lambda _: None)
     monkeypatch.delenv("COPPICE_ALLOW_UNSANDBOXED", raising=False)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from rollouts import template_host
 from rollouts.errors import CoppiceError
-from rollouts.prompts import offered_tools, opening_messages, render, template_columns
+from rollouts.prompts import template_host
+from rollouts.prompts.templates import offered_tools, opening_messages, render, template_columns
 
 OUTPUT, TIME, MEMORY = "limit of 8,000,000 characters", "longer than the limit of", "limit of 1 GiB"
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"

@@ -3,13 +3,13 @@
 import asyncio
 
 from rollouts.chat.format import ChatFormat
+from rollouts.collection.group_runner import Round
+from rollouts.collection.mixture import Source, open_mixture
 from rollouts.engines.base import Sampling
 from rollouts.environment import EnvironmentSpec
-from rollouts.mixture import Source, open_mixture
-from rollouts.player import Round
 from rollouts.policy import Sampler
+from rollouts.prompts.tasks import Tasks
 from rollouts.schema import parse
-from rollouts.tasks import Tasks
 from rollouts.types import Call
 from tests.support.models import tiny_tokenizer
 

@@ -2,10 +2,10 @@
 
 from contextlib import asynccontextmanager
 
+from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
-from rollouts.mixture import Source
+from rollouts.prompts.tasks import Tasks
 from rollouts.schema import parse
-from rollouts.tasks import Tasks
 from tests.support.scripted import python_reward
 from trainer.config import RunConfig
 from trainer.jobs.training import TrainingJob, open_training

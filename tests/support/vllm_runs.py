@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from rollouts.engines.base import Request, Sampling
 from rollouts.engines.checksum import checksum_of
 from rollouts.engines.config import EngineConfig
-from rollouts.engines.vllm.opening import Serving
+from rollouts.engines.vllm.launch import Serving
 from rollouts.engines.weights import PROBE_IDS, Weights
 from rollouts.schema import parse
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rollouts.engines.probe import ROUNDING, StaleWeights
 from rollouts.engines.vllm.install import vllm_python
-from rollouts.engines.vllm.opening import open_vllm
+from rollouts.engines.vllm.launch import open_vllm
+from rollouts.engines.weight_check import ROUNDING, StaleWeights
 from rollouts.schema import parse
 from tests.support.models import save_tiny_model
 from tests.support.vllm_runs import Publisher, request, serving

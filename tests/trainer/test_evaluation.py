@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollouts.mixture import Source
-from rollouts.tasks import Tasks
+from rollouts.collection.mixture import Source
+from rollouts.prompts.tasks import Tasks
 from rollouts.types import Group, Rollout
 from tests.support.training import ROWS, environment, train
 from trainer.config import EvaluationConfig

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollouts.collector import Plan
+from rollouts.collection.collector import Plan
 from trainer.sampling.group_selection import choose
 from trainer.store.base import Pending
 

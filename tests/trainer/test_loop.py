@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollouts import CoppiceError
+from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
-from rollouts.mixture import Source
+from rollouts.prompts.tasks import Tasks
 from rollouts.providers.single_turn import SingleTurn
-from rollouts.tasks import Tasks
 from tests.support.models import save_tiny_model
 from tests.support.scripted import TOKENIZER, python_reward
 from tests.support.training import LOWER_CASE, ROWS, environment, series, train, training

@@ -4,11 +4,11 @@ import pytest
 
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange
+from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
-from rollouts.mixture import Source
+from rollouts.prompts.tasks import Tasks
 from rollouts.providers.single_turn import SingleTurn
 from rollouts.schema import parse
-from rollouts.tasks import Tasks
 from rollouts.types import Call, Reply, ToolCall
 from tests.rollouts.gateway.templates import templated
 from tests.rollouts.test_templates import CALLS, TOOLS

@@ -4,8 +4,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from rollouts.engines.probe import StaleWeights
 from rollouts.engines.torch_replica import TorchReplica
+from rollouts.engines.weight_check import StaleWeights
 from tests.support.models import save_tiny_model
 from tests.support.training import environment, series, training
 from trainer.sampling.engine_choice import Choice

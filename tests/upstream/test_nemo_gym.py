@@ -9,15 +9,15 @@ import pytest
 import yaml
 from aiohttp import ClientSession
 
+from rollouts.collection.group_runner import Round
+from rollouts.collection.mixture import Source, open_mixture
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
-from rollouts.mixture import Source, open_mixture
-from rollouts.player import Round
+from rollouts.prompts.tasks import Tasks
 from rollouts.providers.nemo_gym.fleet import Fleet
 from rollouts.providers.nemo_gym.plan import make_plan
 from rollouts.providers.nemo_gym.process import GUEST, Interpreter
 from rollouts.schema import parse
-from rollouts.tasks import Tasks
 from tests.support.instance import VOWELS, is_alive, wait_until
 from tests.support.scripted import scripted_sampler
 from tests.upstream.environments import free_port, upstream_python

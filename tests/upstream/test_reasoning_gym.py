@@ -4,9 +4,9 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rollouts import CoppiceError, Resources
+from rollouts.collection.group_runner import Round
+from rollouts.collection.mixture import Source, open_mixture
 from rollouts.gateway.server import Gateway
-from rollouts.mixture import Source, open_mixture
-from rollouts.player import Round
 from rollouts.providers.reasoning_gym import ReasoningGymConfig
 from rollouts.schema import parse
 from tests.support.scripted import play, scripted_sampler

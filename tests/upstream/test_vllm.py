@@ -17,10 +17,10 @@ import torch
 
 from rollouts import CoppiceError
 from rollouts.engines.draw import draw
-from rollouts.engines.probe import StaleWeights
 from rollouts.engines.vllm import inspection
 from rollouts.engines.vllm.command import server_variables
-from rollouts.engines.vllm.opening import open_vllm
+from rollouts.engines.vllm.launch import open_vllm
+from rollouts.engines.weight_check import StaleWeights
 from tests.support.vllm_runs import PROMPT, Publisher, is_alive, request, serving, until
 from tests.upstream import environments
 from tests.upstream.vllm import save_vllm_model, vllm_test_python
@@ -239,7 +239,7 @@ async def test_the_probe_catches_the_tied_head_that_the_stock_reload_misses(
     async def without_extension(*arguments):
         return replace(await inspection.inspect_server(*arguments), has_extension=False)
 
-    monkeypatch.setattr("rollouts.engines.vllm.keeper.inspect_server", without_extension)
+    monkeypatch.setattr("rollouts.engines.vllm.supervisor.inspect_server", without_extension)
     learner = Publisher(model, tmp_path)
     async with open_vllm(serving(model, vllm={"urls": [running]})) as engine:
         with pytest.raises(StaleWeights, match="--worker-extension-cls"):

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from rollouts.chat.format import ChatFormat
-from rollouts.collector import Collector, Plan
+from rollouts.collection.collector import Collector, Plan
+from rollouts.collection.deterministic_batching import Lockstep
+from rollouts.collection.mixture import Mixture, Source, open_mixture
+from rollouts.collection.queue import GroupQueue
 from rollouts.engines.base import Engine
-from rollouts.lockstep import Lockstep
-from rollouts.mixture import Mixture, Source, open_mixture
 from rollouts.modeling.files import Report, model_folder
 from rollouts.modeling.loading import chat_format
 from rollouts.policy import Sampler
-from rollouts.queue import GroupQueue
 from trainer.config import RunConfig
 from trainer.sampling.evaluation import Evaluator
 from trainer.store.base import Reporter, Store

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from rollouts.mixture import Source, open_mixture
+from rollouts.collection.mixture import Source, open_mixture
 from trainer.config import RunConfig
 from trainer.jobs.assembly import checked_chat, fetch_model, sampling_parts
 from trainer.sampling import engines

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rollouts.collection.mixture import Source
 from rollouts.engines.base import Sampling
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
-from rollouts.mixture import Source
 from rollouts.modeling.loading import adapter_base, adapter_rank, is_adapter
 from rollouts.policy import Sampler
 from trainer.config import EvaluationConfig

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
+from rollouts.collection.deterministic_batching import Lockstep
+from rollouts.collection.mixture import Mixture, Source
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.engines.weights import Replica
-from rollouts.lockstep import Lockstep
-from rollouts.mixture import Mixture, Source
 from rollouts.modeling.device import device_kind
 from trainer.config import RunConfig
 from trainer.jobs.assembly import (

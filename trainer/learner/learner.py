@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from rollouts.errors import CoppiceError
-from rollouts.progress import awaiting
+from rollouts.runtime.progress import awaiting
 from trainer.algorithm.batch import Sample
 from trainer.algorithm.packing import Pack, sorted_rows
 from trainer.config import RunConfig

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
-from rollouts.progress import awaiting
+from rollouts.runtime.progress import awaiting
 from trainer.learner import checkpoints
 from trainer.learner.learner import Learner
 from trainer.store.base import Store

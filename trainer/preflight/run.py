@@ -17,9 +17,9 @@ import torch
 from rollouts.chat.format import ChatFormat, TemplateRefusal
 from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import Tools
+from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.errors import CoppiceError
-from rollouts.mixture import Source
 from rollouts.modeling.loading import chat_format, context_length_of
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider

@@ -6,8 +6,8 @@ from statistics import median_high
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import Tools
+from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
-from rollouts.tasks import Tasks
 from trainer.config import RunConfig
 from trainer.preflight.report import Check, Finding, counted, excerpt, judged
 

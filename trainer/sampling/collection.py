@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from rollouts.bell import Bell
-from rollouts.collector import Collector
+from rollouts.collection.collector import Collector
 from rollouts.engines.weights import Replica
+from rollouts.runtime.wake_up import Bell
 from trainer.sampling.evaluation import Evaluator
 from trainer.sampling.weight_sync import Publisher
 from trainer.store.base import Store

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from rollouts.engines.torch_replica import TorchReplica
-from rollouts.engines.vllm.opening import Serving, open_vllm
+from rollouts.engines.vllm.launch import Serving, open_vllm
 from rollouts.engines.weights import Replica
 from rollouts.modeling.device import device_kind, on_device
 from rollouts.modeling.language_model import LanguageModel

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollouts.mixture import Member
-from rollouts.player import Round
+from rollouts.collection.group_runner import Round
+from rollouts.collection.mixture import Member
+from rollouts.collection.seeds import derive_seed
 from rollouts.policy import Sampler
-from rollouts.seeds import derive_seed
 from rollouts.types import Group
 from trainer.config.run import EvalSettings
 from trainer.metrics.intervals import interval, pass_at

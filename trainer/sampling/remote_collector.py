@@ -6,7 +6,7 @@ The learner publishes nothing while an evaluation is due, so that one version pl
 
 import asyncio
 
-from rollouts.collector import Collector
+from rollouts.collection.collector import Collector
 from rollouts.engines.weights import Replica, Weights
 from trainer.sampling.evaluation import Evaluator
 from trainer.store.exchange import Subscription

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from rollouts.queue import GroupQueue
-from rollouts.tasks import Tasks
+from rollouts.collection.queue import GroupQueue
+from rollouts.prompts.tasks import Tasks
 from rollouts.types import Group
 from trainer.store.manifest import Consumed
 

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from rollouts.bell import Bell
+from rollouts.collection.queue import GroupQueue
 from rollouts.engines.weights import Weights
-from rollouts.queue import GroupQueue
+from rollouts.runtime.wake_up import Bell
 from trainer.store.base import EvalRecord, Reporter
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import chain, count, islice
 from pathlib import Path
 
-from rollouts.queue import Ticket
-from rollouts.tasks import Tasks
+from rollouts.collection.queue import Ticket
+from rollouts.prompts.tasks import Tasks
 from rollouts.types import Group
 from trainer.store.base import EvalRecord, Pending, StepRecord
 from trainer.store.manifest import Consumed, Manifest

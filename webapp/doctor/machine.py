@@ -13,7 +13,7 @@ import httpx
 from rollouts.engines.vllm.install import HOW_TO_INSTALL, VLLM_VERSION, vllm_python
 from rollouts.errors import CoppiceError
 from rollouts.sandbox.config import SandboxSettings
-from rollouts.sandbox.opening import OPT_IN, open_sandbox
+from rollouts.sandbox.isolation import OPT_IN, open_sandbox
 from webapp.doctor.findings import Finding, first_line
 from webapp.local.conda import programs_folder
 from webapp.local.postgres_folder import check_link, postgres_folder

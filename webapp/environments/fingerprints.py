@@ -13,7 +13,7 @@ from jinja2 import nodes
 from numpy.typing import NDArray
 
 from rollouts.errors import InvalidInput
-from rollouts.prompts import PROMPT_COLUMNS
+from rollouts.prompts.templates import PROMPT_COLUMNS
 from rollouts.types import Row
 from webapp.environments.models import Dataset, Fingerprints, Revision
 from webapp.environments.tables.layout import USUAL_NAMES

@@ -5,7 +5,7 @@ from django.db.models import Q
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput
-from rollouts.prompts import PROMPT_COLUMNS
+from rollouts.prompts.templates import PROMPT_COLUMNS
 from webapp.accounts.models import User
 from webapp.environments.models import ConnectionTest, Dataset, Environment
 from webapp.environments.secret_fields import SecretFields

@@ -8,8 +8,8 @@ import numpy as np
 
 from rollouts.chat.format import ChatFormat
 from rollouts.errors import CoppiceError
-from rollouts.prompts import offered_tools
-from rollouts.tasks import Tasks
+from rollouts.prompts.tasks import Tasks
+from rollouts.prompts.templates import offered_tools
 
 BARS = 32
 LISTED = 20

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any
 
+from rollouts.collection.mixture import Source, open_mixture
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
-from rollouts.mixture import Source, open_mixture
 from rollouts.redaction import Redactor
 from webapp.environments.models import ConnectionTest
 from webapp.jobs.database_thread import in_database_thread

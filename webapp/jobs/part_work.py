@@ -5,8 +5,8 @@ import contextlib
 import signal
 from collections.abc import Sequence
 
-from rollouts.bell import Bell
-from rollouts.mixture import Source
+from rollouts.collection.mixture import Source
+from rollouts.runtime.wake_up import Bell
 from trainer.config import RunConfig
 from trainer.jobs.collector import run_collector
 from trainer.learner.distributed.coordinator import ProcessLost

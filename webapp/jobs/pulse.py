@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from rollouts.progress import moved, progress
+from rollouts.runtime.progress import moved, progress
 
 VARIABLE = "COPPICE_WATCHDOG"
 """Holds the descriptors of the watchdog's socket, and of its pipe for threads' stacks."""

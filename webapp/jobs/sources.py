@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
-from rollouts.mixture import Source
-from rollouts.tasks import Tasks
+from rollouts.prompts.tasks import Tasks
 from webapp.environments.models import Dataset
 from webapp.runs.models import Run
 

@@ -10,7 +10,7 @@ import redis.asyncio
 from django.conf import settings
 from django.db import transaction
 
-from rollouts.bell import Bell
+from rollouts.runtime.wake_up import Bell
 from webapp.jobs.broker import ANSWER_SECONDS, broker_client
 
 _client = functools.cache(lambda _url: broker_client())

@@ -10,7 +10,7 @@ from typing import Any
 
 from django.db import Error, connection
 
-from rollouts.mixture import Source
+from rollouts.collection.mixture import Source
 from rollouts.modeling.device import share_cores
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.jobs.evaluation import run_evaluation

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import asdict
 from typing import Any
 
+from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
-from rollouts.mixture import Source
 from trainer.config import RunConfig
 from trainer.preflight.report import Check
 from trainer.preflight.run import preflight

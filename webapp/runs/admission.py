@@ -5,7 +5,7 @@ from collections import Counter
 
 from django.db.models import Count, Max, Q
 
-from rollouts.queue import Ticket
+from rollouts.collection.queue import Ticket
 from webapp.jobs.models import Status
 from webapp.runs.models import Part, Run
 from webapp.trajectories.models import GIVEN_BACK, PENDING, Group

@@ -7,10 +7,10 @@ from pathlib import Path
 from django.conf import settings
 
 from rollouts import types
-from rollouts.bell import Bell
+from rollouts.collection.queue import Ticket
 from rollouts.engines.weights import Weights
-from rollouts.queue import Ticket
 from rollouts.redaction import Redactor
+from rollouts.runtime.wake_up import Bell
 from trainer.store.base import EvalRecord
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost

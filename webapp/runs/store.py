@@ -10,9 +10,9 @@ from django.db import connection, transaction
 from django.db.models import Max
 
 from rollouts import types
-from rollouts.queue import Ticket
+from rollouts.collection.queue import Ticket
+from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
-from rollouts.tasks import Tasks
 from trainer.store.base import EvalRecord, Pending, StepRecord
 from trainer.store.manifest import Consumed
 from webapp.environments.models import Dataset

@@ -1,1 +1,1 @@
-"""Samples from vLLM servers, over HTTP. `opening.py` is the way in; this process never imports vllm."""
+"""Samples from vLLM servers, over HTTP. `launch.py` is the way in; this process never imports vllm."""

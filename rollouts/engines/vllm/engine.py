@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from rollouts.engines.base import Request
 from rollouts.engines.vllm.client import Client, ServerLost
-from rollouts.engines.vllm.keeper import Keeper
 from rollouts.engines.vllm.process import ServerProcess
 from rollouts.engines.vllm.serving import Serving
+from rollouts.engines.vllm.supervisor import Keeper
 from rollouts.engines.vllm.updates import check_present
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import AsyncIterator, Collection
 from typing import TYPE_CHECKING
 
-from rollouts.engines.probe import ProbeWatch, StaleWeights
 from rollouts.engines.vllm.client import ANSWER_SECONDS, Client, Refused
 from rollouts.engines.vllm.command import EXTENSION
 from rollouts.engines.vllm.completions import LABEL, Stamp, new_label, probe_body, read_probe
 from rollouts.engines.vllm.inspection import Traits
+from rollouts.engines.weight_check import ProbeWatch, StaleWeights
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rollouts.prompts import Template
+from rollouts.prompts.templates import Template
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.exception_watch import ExceptionWatch
 from rollouts.providers.openenv.seeds import MAX_TASKS

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rollouts.errors import CoppiceError
-from rollouts.prompts import PROMPT_COLUMNS, opening_messages, render
+from rollouts.prompts.templates import PROMPT_COLUMNS, opening_messages, render
 from rollouts.providers.openenv.config import OpenEnvConfig
 from rollouts.redaction import shortened
 from rollouts.types import Message, Task

@@ -2,13 +2,13 @@ import uuid
 
 import pytest
 
-from rollouts.engines.vllm import engine, keeper
+from rollouts.engines.vllm import engine, supervisor
 from rollouts.engines.weights import Weights
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(engine, "RETRY_SECONDS", 0.05)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from rollouts import CoppiceError
-from rollouts.engines.probe import StaleWeights
-from rollouts.engines.vllm import gauge, keeper
-from rollouts.engines.vllm.opening import open_vllm
+from rollouts.engines.vllm import load, supervisor
+from rollouts.engines.vllm.launch import open_vllm
+from rollouts.engines.weight_check import StaleWeights
 from tests.rollouts.vllm.mock_server import MockVllm
 from tests.support.vllm_runs import request, serving, until
 
@@ -67,7 +67,7 @@ async def test_calls_are_held_back_from_a_full_server_and_take_the_version_at_wh
         await engine.load(publish(1))
         sent = len(server.bodies) - 30
         server.may_finish.set()
-        assert sent == 4 + gauge.LEAST_QUEUE
+        assert sent == 4 + load.LEAST_QUEUE
         assert [sampled_with(call) for call in await later] == [(0, 0)] * sent + [(1, 1)] * (30 - sent)
 
 
@@ -201,7 +201,7 @@ async def test_a_load_whose_weights_are_deleted_while_the_server_is_away_gives_w
 
 
 async def test_a_server_that_stays_away_ends_the_run(server, monkeypatch):
-    monkeypatch.setattr(keeper, "RETURN_SECONDS", 0.2)
+    monkeypatch.setattr(supervisor, "RETURN_SECONDS", 0.2)
     async with attach(server) as engine:
         server.is_dead = True
         with pytest.raises(
@@ -211,7 +211,7 @@ async def test_a_server_that_stays_away_ends_the_run(server, monkeypatch):
 
 
 async def test_a_healthy_server_that_computes_nothing_counts_as_lost(server, monkeypatch):
-    monkeypatch.setattr(gauge, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(load, "STALL_SECONDS", 0.1)
     server.may_finish.clear()
     async with attach(server) as engine:
         with pytest.raises(CoppiceError, match=r"lost 4 times within an hour.*computed no token"):

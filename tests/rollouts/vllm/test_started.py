@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from rollouts import CoppiceError
-from rollouts.engines.vllm import client, keeper, process
+from rollouts.engines.vllm import client, process, supervisor
 from rollouts.engines.vllm.command import server_arguments
-from rollouts.engines.vllm.opening import open_vllm
+from rollouts.engines.vllm.launch import open_vllm
 from tests.support.vllm_runs import is_alive, request, serving, until
 
 MOCK = f'exec {sys.executable} {Path(__file__).with_name("mock_server.py")} "$@"'
@@ -84,7 +84,7 @@ async def test_a_failed_start_names_its_cause(server_runs, tmp_path):
 
 
 async def test_a_start_has_a_deadline(server_runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "START_SECONDS", 2)
+    monkeypatch.setattr(supervisor, "START_SECONDS", 2)
     server_runs("echo Compiling; sleep 60")
     with pytest.raises(CoppiceError, match="not up after 2 s: its last output was: Compiling"):
         async with open_vllm(serving(tmp_path)):
@@ -131,7 +131,7 @@ async def test_it_dies_with_a_killed_parent_and_so_do_its_children(server_runs, 
     script = f"""
 import asyncio, pathlib
 from rollouts.engines.config import EngineConfig
-from rollouts.engines.vllm.opening import Serving, open_vllm
+from rollouts.engines.vllm.launch import Serving, open_vllm
 async def ignore(_): pass
 async def main():
     folder = pathlib.Path({str(tmp_path)!r})

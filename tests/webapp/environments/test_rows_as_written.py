@@ -11,9 +11,9 @@ from asgiref.sync import async_to_sync
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput
-from rollouts.prompts import offered_tools
+from rollouts.prompts.tasks import Tasks
+from rollouts.prompts.templates import offered_tools
 from rollouts.schema import parse
-from rollouts.tasks import Tasks
 from tests.support.scripted import TOKENIZER, play, scripted_sampler
 
 LISTS_TOOLS = (

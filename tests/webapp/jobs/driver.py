@@ -6,7 +6,7 @@ from contextlib import closing
 
 from django.db import connection, transaction
 
-from rollouts.collector import Plan
+from rollouts.collection.collector import Plan
 from rollouts.types import Call, Group, Rollout
 from trainer.algorithm.batch import make_batch
 from trainer.sampling.group_selection import choose

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from django.db import connection
 
-from rollouts.tasks import Tasks
+from rollouts.prompts.tasks import Tasks
 from rollouts.traces import link_calls
 from rollouts.types import Call, Group, Rollout, Score
 from trainer.store.base import StepRecord

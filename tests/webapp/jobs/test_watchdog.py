@@ -21,7 +21,7 @@ def hold_the_lock():
     sum(range(10**12))
 
 async def score_slowly():
-    from rollouts.progress import awaiting
+    from rollouts.runtime.progress import awaiting
 
     with awaiting("the reward 'judge'"):
         await asyncio.sleep(2.5)  # Until it has been reported.

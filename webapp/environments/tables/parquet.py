@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rollouts.prompts import TOOLS_COLUMN
+from rollouts.prompts.templates import TOOLS_COLUMN
 from webapp.environments.tables.table import (
     MAX_BYTES,
     MAX_DEPTH,

@@ -17,7 +17,7 @@ from rollouts.providers.openenv.harness.guest import server
 from rollouts.redaction import Redactor
 from rollouts.sandbox.config import SandboxSettings
 from rollouts.sandbox.interpreter import find_interpreter
-from rollouts.sandbox.opening import open_sandbox
+from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.program import LOAD_SECONDS, MAX_ISOLATED_PROCESSES, MAX_MESSAGE_BYTES, Process
 from rollouts.sandbox.running import despite_cancellation
 from rollouts.sandbox.workspace import GATEWAY_ORIGIN, Sandbox

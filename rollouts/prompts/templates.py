@@ -10,9 +10,9 @@ from pydantic import AfterValidator, Field
 
 from rollouts.chat.json_values import read_json
 from rollouts.errors import CoppiceError
+from rollouts.prompts.template_host import jinja, rendered
+from rollouts.prompts.template_process import TemplateProcess
 from rollouts.schema import Settings
-from rollouts.template_host import jinja, rendered
-from rollouts.template_process import TemplateProcess
 from rollouts.types import Message, Row
 
 PROMPT_COLUMNS = ("messages", "prompt")

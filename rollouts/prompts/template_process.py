@@ -13,7 +13,7 @@ import sys
 import threading
 from typing import Any
 
-from rollouts import template_host
+from rollouts.prompts import template_host
 from rollouts.types import Row
 
 

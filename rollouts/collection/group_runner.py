@@ -7,19 +7,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+from rollouts.collection.deterministic_batching import Lockstep, Room
+from rollouts.collection.faults import FaultWatch
+from rollouts.collection.seeds import derive_seed
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import ContextFull, InfrastructureError
-from rollouts.faults import FaultWatch
-from rollouts.lockstep import Lockstep, Room
 from rollouts.policy import Policy, Sampler, exchanges_of, recorded_rollout
-from rollouts.progress import awaiting
-from rollouts.prompts import is_plain_text
+from rollouts.prompts.tasks import Tasks
+from rollouts.prompts.templates import is_plain_text
 from rollouts.providers.base import Provider, Resources
 from rollouts.redaction import Redactor
 from rollouts.rewards.base import Assignment
 from rollouts.rewards.scorer import Scorer, open_scorer
-from rollouts.seeds import derive_seed
-from rollouts.tasks import Tasks
+from rollouts.runtime.progress import awaiting
 from rollouts.types import Group, Outcome, Rollout, StopReason, Task
 
 MAX_PAUSE_SECONDS = 60

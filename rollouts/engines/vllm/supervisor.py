@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rollouts.engines.base import Request
-from rollouts.engines.probe import ROUNDING, ProbeWatch
 from rollouts.engines.vllm.client import Client, Refused, ServerLost
 from rollouts.engines.vllm.completions import Stamp, call_body, read_call
-from rollouts.engines.vllm.gauge import Gauge
 from rollouts.engines.vllm.inspection import Traits, inspect_server, own_traits
+from rollouts.engines.vllm.load import Gauge
 from rollouts.engines.vllm.process import ServerProcess
 from rollouts.engines.vllm.serving import Serving
 from rollouts.engines.vllm.updates import Updater, WeightsGone
+from rollouts.engines.weight_check import ROUNDING, ProbeWatch
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
 from rollouts.types import Call

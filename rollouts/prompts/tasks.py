@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rollouts.chat.format import ChatFormat
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
-from rollouts.prompts import opening_messages
+from rollouts.prompts.templates import opening_messages
 from rollouts.types import Row, Task
 
 

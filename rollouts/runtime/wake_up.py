@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from rollouts.progress import progress
+from rollouts.runtime.progress import progress
 
 POLL_SECONDS = 2
 

@@ -5,12 +5,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from rollouts.chat.format import ChatFormat
+from rollouts.collection.group_runner import Player, open_player
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.gateway.server import Gateway
-from rollouts.player import Player, open_player
+from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Resources
-from rollouts.tasks import Tasks
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import time
 
 from rollouts.engines.vllm.client import Client, ServerLost
 from rollouts.errors import CoppiceError
-from rollouts.progress import moved
+from rollouts.runtime.progress import moved
 
 FIRST_LIMIT = 64
 LEAST_QUEUE = 8

@@ -7,13 +7,13 @@ never by throwing finished work away, which would favour short rollouts.
 import asyncio
 from dataclasses import dataclass
 
-from rollouts.bell import Bell
-from rollouts.lockstep import Lockstep
-from rollouts.mixture import Mixture
-from rollouts.player import Round
+from rollouts.collection.deterministic_batching import Lockstep
+from rollouts.collection.group_runner import Round
+from rollouts.collection.mixture import Mixture
+from rollouts.collection.queue import GroupQueue, Ticket
+from rollouts.collection.seeds import derive_seed
 from rollouts.policy import Sampler
-from rollouts.queue import GroupQueue, Ticket
-from rollouts.seeds import derive_seed
+from rollouts.runtime.wake_up import Bell
 
 
 @dataclass(frozen=True)

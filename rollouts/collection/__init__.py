@@ -1,0 +1,1 @@
+"""Plays groups of rollouts, as far ahead of the learner as staleness allows."""

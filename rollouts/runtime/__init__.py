@@ -1,0 +1,1 @@
+"""What any long-running process here needs: progress reports, wake-ups, retries and subprocesses."""
