@@ -24,7 +24,7 @@ from rollouts.prompts.tasks import Tasks
 from trainer.config import RunConfig
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.store.memory import MemoryStore
-from webapp.jobs.variables import CPU_VARIABLES, JOB_VARIABLES
+from webapp.execution.variables import CPU_VARIABLES, JOB_VARIABLES
 
 KINDS = {
     "Matrix products": ("linear_pointwise", "aten::mm", "aten::addmm"),

@@ -12,12 +12,11 @@ from trainer.config.run import MAX_ROLLOUTS_IN_FLIGHT, EvalSettings, LoraConfig
 from webapp import errors, settings
 from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging
-from webapp.cli import yaml_file
-from webapp.environments import secret_rules
-from webapp.environments.hub import work
-from webapp.environments.tables import parquet_process, table, workbook
+from webapp.execution.kinds import hub_import
 from webapp.launching import run_files
-from webapp.runs import consumers, feed, weights
+from webapp.run_files import mix, secrets, yaml_file
+from webapp.runs import consumers, feed
+from webapp.tables import parquet_process, table, workbook
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "minutes": 60}
@@ -62,17 +61,17 @@ def test_the_page_states_the_limits_of_the_code():
         "Values": [table.MAX_VALUES],
         "Text of all rows": [table.MAX_CHARACTERS],
         "Reading Parquet": [parquet_process.MAX_SECONDS, parquet_process.MAX_MEMORY_BYTES],
-        "A hub file of which only the first rows are read": [work.MAX_DOWNLOAD_BYTES],
+        "A hub file of which only the first rows are read": [hub_import.MAX_DOWNLOAD_BYTES],
         "A prompt's template": [templates.MAX_TEMPLATE_CHARACTERS],
         "A template's output": [template_host.MAX_OUTPUT_CHARACTERS],
         "Rendering a template": [template_host.MAX_CPU_SECONDS, template_host.MAX_MEMORY_BYTES],
-        "Secrets": [secret_rules.MAX_SECRETS, secret_rules.MAX_SECRET_BYTES],
+        "Secrets": [secrets.MAX_SECRETS, secrets.MAX_SECRET_BYTES],
         **{f"`{name}`": maximum(RunConfig, name) for name in run_settings},
         "Rollouts in flight": [MAX_ROLLOUTS_IN_FLIGHT],
         "`sampling.max_tokens`": maximum(Sampling, "max_tokens"),
         "`lora.rank`": maximum(LoraConfig, "rank"),
         "`eval.samples`": maximum(EvalSettings, "samples"),
-        "Environments in a run": [weights.MAX_ENVIRONMENTS],
+        "Environments in a run": [mix.MAX_ENVIRONMENTS],
         "Recent events kept in memory for a run": [feed.RECENT],
         "A viewer's pause in reading": [consumers.MAX_SEND_SECONDS],
     }

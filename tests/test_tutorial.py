@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from webapp.cli.run_file import load_run_file
 from webapp.demo import data, recipe
+from webapp.run_files.run_file import load_run_file
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "tutorial"

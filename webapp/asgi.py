@@ -13,7 +13,7 @@ from django.conf import settings  # noqa: E402
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware  # noqa: E402
 
 from webapp.api.body_limit import BodyLimit  # noqa: E402
-from webapp.api.websockets import websocket_application  # noqa: E402
+from webapp.routing import websocket_application  # noqa: E402
 
 router: Any = ProtocolTypeRouter({"http": BodyLimit(django_application), "websocket": websocket_application})
 # Takes a client's address from X-Forwarded-For, where a trusted proxy has sent it.

@@ -5,5 +5,5 @@ import os
 from celery import Celery
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "webapp.settings")
-app = Celery("coppice", include=["webapp.jobs.tasks"])
+app = Celery("coppice", include=["webapp.execution.tasks"])
 app.config_from_object("django.conf:settings", namespace="CELERY")

@@ -11,8 +11,8 @@ import django_stubs_ext
 from django.http.request import split_domain_port
 
 from webapp import variables
+from webapp.home import instance_home, stored_secret
 from webapp.local.address import public_url
-from webapp.local.home import instance_home, stored_secret
 from webapp.local.services import recorded_services
 
 django_stubs_ext.monkeypatch()
@@ -85,11 +85,12 @@ TEMPLATES = [
         ],
         "APP_DIRS": True,
         "OPTIONS": {
+            "libraries": {"display": "webapp.pages.display"},
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
-            ]
+            ],
         },
     }
 ]
@@ -135,7 +136,7 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = 16 * 2**20  # Of any request but a dataset's uploa
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": [
-        "webapp.api.authentication.BearerAuthentication",
+        "webapp.accounts.authentication.BearerAuthentication",
         "rest_framework.authentication.SessionAuthentication",
     ],
     "DEFAULT_PERMISSION_CLASSES": ["webapp.projects.guard.HasRole"],

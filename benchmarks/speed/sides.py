@@ -22,7 +22,7 @@ from benchmarks.speed.results import Measurement
 from benchmarks.speed.work import Work
 from rollouts.prompts.templates import Prompt, opening_messages
 from tests.support.instance import Instance
-from webapp.jobs.variables import CPU_VARIABLES, JOB_VARIABLES
+from webapp.execution.variables import CPU_VARIABLES, JOB_VARIABLES
 
 ROOT = Path(__file__).parents[2]
 OURS = JOB_VARIABLES | CPU_VARIABLES

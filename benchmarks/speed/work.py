@@ -9,7 +9,7 @@ from typing import Any, Self
 import yaml
 
 from benchmarks.speed.slow_tool import latency
-from webapp.environments.tables.read import read_table
+from webapp.tables.read import read_table
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 # The advantages that it gives a flat group are about 1e-5, so the run learns as before, but has nothing to skip.

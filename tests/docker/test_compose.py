@@ -13,7 +13,7 @@ from tests.docker.files import (
     compose_services,
     generate_secrets,
 )
-from webapp.jobs.supervisor import GRACE_SECONDS
+from webapp.execution.supervisor import GRACE_SECONDS
 
 VARIABLES = {name: f"given{number}" for number, name in enumerate(SECRETS)}
 EVERYTHING = VARIABLES | {"COMPOSE_PROFILES": "gpu,cpu,tls"}

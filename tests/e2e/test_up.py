@@ -103,7 +103,7 @@ def test_nothing_outlives_a_killed_up(own, tiny_model):
 def test_a_second_ctrl_c_does_not_wait_for_a_checkpoint(own, tiny_model):
     start_training(own, tiny_model)
     processes = own.processes()
-    own.processes("webapp.jobs.child")[0].suspend()
+    own.processes("webapp.execution.child")[0].suspend()
     own.process.send_signal(signal.SIGINT)
     time.sleep(2)
     assert own.process.poll() is None

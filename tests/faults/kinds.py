@@ -151,7 +151,7 @@ def fill_disk(run, _):
                 while file.tell() < DISK_MEGABYTES * 2**20:
                     file.write(bytes(2**20))
         else:
-            learners = stack.alive("webapp.jobs.child", "runs.run")
+            learners = stack.alive("webapp.execution.child", "runs.run")
             stack.send(learners, lambda process: process.rlimit(resource.RLIMIT_FSIZE, (4096, 4096)))
         return run.state.status == "failed"
 

@@ -69,7 +69,9 @@ class Victim:
         return self._newest("runs.part")
 
     def _newest(self, model):
-        found = self.wait(lambda: self.stack.alive("webapp.jobs.child", model), f"the process of a {model}")
+        found = self.wait(
+            lambda: self.stack.alive("webapp.execution.child", model), f"the process of a {model}"
+        )
         return max(found, key=lambda each: each.create_time())
 
     def check_ending(self):

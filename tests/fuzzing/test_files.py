@@ -17,10 +17,10 @@ from rollouts.errors import CoppiceError, InvalidInput
 from tests.fuzzing.effort import deadline, examples
 from tests.fuzzing.mutations import mutated
 from tests.webapp.environments.test_workbooks import TABLE, saved
-from webapp.cli.run_file import load_run_file
-from webapp.environments.tables import read_table
 from webapp.fields import ExactJSONField
 from webapp.launching.run_files import read_run_file
+from webapp.run_files.run_file import load_run_file
+from webapp.tables import read_table
 
 pytestmark = [pytest.mark.full, deadline]
 

@@ -155,7 +155,7 @@ class Instance:
     def job_processes(self, run):
         return [
             each
-            for each in self.processes("webapp.jobs.child")
+            for each in self.processes("webapp.execution.child")
             if each.cmdline()[-3:-1] == ["runs.run", str(run)]
         ]
 

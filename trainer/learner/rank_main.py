@@ -1,4 +1,4 @@
-"""A learner process other than the leader: `python -m trainer.learner.rank_main HOST:PORT RANK`. Its node kills it at the end."""
+"""A rank other than the first: `python -m trainer.learner.rank_main HOST:PORT RANK`."""
 
 import asyncio
 import os

@@ -15,7 +15,7 @@ from rest_framework.request import Request
 from rest_framework.throttling import BaseThrottle
 
 from webapp.accounts.signing_in import TooManyAttempts
-from webapp.jobs.broker import broker_client
+from webapp.broker import broker_client
 from webapp.pages.responses import render_page
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.conf import settings
 
-from webapp.environments.tables import MAX_BYTES
+from webapp.tables import MAX_BYTES
 
 FORM_OVERHEAD_BYTES = 2**16
 

@@ -70,7 +70,7 @@ class SchemaWithErrors(AutoSchema):
 
 
 class BearerScheme(OpenApiAuthenticationExtension):
-    target_class = "webapp.api.authentication.BearerAuthentication"
+    target_class = "webapp.accounts.authentication.BearerAuthentication"
     name = "token"
 
     def get_security_definition(self, auto_schema: AutoSchema) -> Schema:

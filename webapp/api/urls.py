@@ -3,14 +3,14 @@ from rest_framework.routers import SimpleRouter
 
 from webapp.accounts import api as accounts
 from webapp.api.docs import DocsView, SchemaView
-from webapp.api.health import healthz
 from webapp.api.views import UnknownRoute
 from webapp.automation import urls as automation_urls
 from webapp.bench import urls as bench_urls
-from webapp.environments import api as environments
 from webapp.environments import urls as environments_urls
+from webapp.environments.api import records as environments
 from webapp.insights import urls as insights_urls
 from webapp.launching import urls as launching_urls
+from webapp.monitoring.health import healthz
 from webapp.projects import urls as projects_urls
 from webapp.runs import api as runs
 from webapp.serving import urls as serving_urls

@@ -1,7 +1,7 @@
 from django.contrib import admin
 
 from webapp.automation.models import Bookmark, Delivery, LaunchKey, Webhook
-from webapp.pages.admin_base import EvidenceAdmin
+from webapp.projects.admin_base import EvidenceAdmin
 
 
 @admin.register(Webhook)

@@ -1,7 +1,7 @@
 from django.contrib import admin
 
 from webapp.bench.models import Fork, Rescore, RescoredGroup, Trial
-from webapp.pages.admin_base import EvidenceAdmin
+from webapp.projects.admin_base import EvidenceAdmin
 
 
 @admin.register(Trial)

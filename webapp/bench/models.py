@@ -8,9 +8,9 @@ from webapp.accounts.models import User
 from webapp.environments.models import Dataset, Environment, Revision
 from webapp.fields import ExactJSONField
 from webapp.jobs.models import Holder, Job
+from webapp.jobs.needs import CONTROL, Need
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
 from webapp.trajectories.models import Group
-from webapp.workers.needs import CONTROL, Need
 
 MAX_GROUPS_ON_CONTROL = 5000
 
@@ -29,7 +29,7 @@ class Trial(Job):
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
 
-    work = "webapp.bench.trying"
+    work = "webapp.execution.kinds.trial"
     deadline_seconds: ClassVar[float] = 300
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ class Rescore(Job):
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
 
-    work = "webapp.bench.rescoring"
+    work = "webapp.execution.kinds.rescore"
 
     def __str__(self) -> str:
         return f"Rescore {self.pk}"

@@ -14,11 +14,11 @@ from webapp.bench.trials import check_fit
 from webapp.environments.models import Environment, Revision
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.dispatch import WAITING
-from webapp.jobs.stopping import stop_job
 from webapp.projects.code import check_replay
 from webapp.runs.mixing import Share
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
 from webapp.runs.services import launch_training
+from webapp.workers.release import stop_job
 from webapp.workers.scheduler import schedule_soon
 
 

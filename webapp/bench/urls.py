@@ -2,21 +2,21 @@ from django.urls import path
 from rest_framework.routers import SimpleRouter
 
 from webapp.bench import api as rest
-from webapp.bench import bench_views, repair_views
+from webapp.bench.views import bench, repair
 
 router = SimpleRouter(use_regex_path=False)
 router.register("reward-trials", rest.Trials)
 router.register("rescores", rest.Rescores)
 
 pages = [
-    path("environments/<int:pk>/bench/", bench_views.bench, name="bench"),
-    path("environments/<int:pk>/bench/task/", bench_views.task, name="bench-task"),
-    path("environments/<int:pk>/bench/try/", bench_views.try_rewards, name="bench-try"),
-    path("reward-trials/<int:pk>/", bench_views.trial, name="reward-trial"),
-    path("runs/<int:pk>/rescore/", repair_views.new_rescore, name="rescore-new"),
-    path("runs/<int:run>/rescore/<int:pk>/", repair_views.rescore, name="rescore"),
-    path("runs/<int:run>/rescore/<int:pk>/stop/", repair_views.stop, name="rescore-stop"),
-    path("checkpoints/<int:pk>/fork/", repair_views.fork, name="fork"),
+    path("environments/<int:pk>/bench/", bench.bench, name="bench"),
+    path("environments/<int:pk>/bench/task/", bench.task, name="bench-task"),
+    path("environments/<int:pk>/bench/try/", bench.try_rewards, name="bench-try"),
+    path("reward-trials/<int:pk>/", bench.trial, name="reward-trial"),
+    path("runs/<int:pk>/rescore/", repair.new_rescore, name="rescore-new"),
+    path("runs/<int:run>/rescore/<int:pk>/", repair.rescore, name="rescore"),
+    path("runs/<int:run>/rescore/<int:pk>/stop/", repair.stop, name="rescore-stop"),
+    path("checkpoints/<int:pk>/fork/", repair.fork, name="fork"),
 ]
 api = [
     *router.urls,

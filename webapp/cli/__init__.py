@@ -53,8 +53,8 @@ def up(
     worker: Annotated[bool, typer.Option(help="Without one, runs wait for a `coppice worker`.")] = True,
 ) -> None:
     """Start the database, the broker, the web server and a worker. Ctrl-C stops them."""
-    from webapp.local.home import instance_home
-    from webapp.local.up import up as serve
+    from webapp.cli.up import up as serve
+    from webapp.home import instance_home
 
     with _errors_as_messages():
         serve(instance_home(), host, port, demo, worker)
@@ -66,8 +66,8 @@ def worker(
     queues: Annotated[str, typer.Option(help="The kinds of work to take.")] = "train,rollouts,control",
 ) -> None:
     """Offer this machine's devices to a running instance. On Ctrl-C its runs save, and are queued again."""
-    from webapp.local.home import instance_home
-    from webapp.local.worker import work
+    from webapp.cli.worker import work
+    from webapp.home import instance_home
 
     with _errors_as_messages():
         work(instance_home(), name, queues)
@@ -100,7 +100,7 @@ def token(
 ) -> None:
     """Print a new API token of the instance's owner."""
     from webapp.cli.tokens import new_owner_token
-    from webapp.local.home import instance_home
+    from webapp.home import instance_home
 
     with _errors_as_messages():
         print(new_owner_token(instance_home(), name, days))
@@ -110,7 +110,7 @@ def token(
 def sign_in_link(user: Annotated[str | None, typer.Argument(help="The owner, unless set.")] = None) -> None:
     """Print a link that signs a user in once, without a password."""
     from webapp.cli.tokens import new_sign_in_link
-    from webapp.local.home import instance_home
+    from webapp.home import instance_home
 
     with _errors_as_messages():
         print(new_sign_in_link(instance_home(), user))

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import httpx
 
 from rollouts.errors import CoppiceError
-from webapp.local.home import instance_home
+from webapp.home import instance_home
+from webapp.local.locks import running_url
 from webapp.local.support import tell
-from webapp.local.tenancy import running_url
 
 TIMEOUT = httpx.Timeout(30, connect=5)
 UPLOAD_TIMEOUT = httpx.Timeout(600, connect=5)

@@ -10,8 +10,8 @@ from typing import Any
 from rollouts.errors import CoppiceError
 from webapp.cli.client import Client, connect, patiently
 from webapp.cli.following import follow
-from webapp.cli.run_file import MAX_NAME_LENGTH, NewEnvironment, RunFile, load_run_file
 from webapp.local.terminal import console, error_console, say, step
+from webapp.run_files.run_file import MAX_NAME_LENGTH, NewEnvironment, RunFile, load_run_file
 
 
 def submit(path: Path, url: str | None, *, key: str | None, detach: bool) -> int:

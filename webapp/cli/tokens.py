@@ -9,7 +9,7 @@ from django.db import Error as DatabaseError
 from rollouts.errors import CoppiceError
 from webapp.local.address import public_url
 from webapp.local.database import open_database
-from webapp.local.tenancy import running_url
+from webapp.local.locks import running_url
 
 
 @contextmanager

@@ -19,12 +19,12 @@ from django.utils import timezone
 
 from rollouts.errors import CoppiceError
 from webapp.doctor.findings import Finding, first_line
+from webapp.jobs.needs import QUEUES
 from webapp.local.address import public_url
 from webapp.local.database import pending_migrations, set_up_django
+from webapp.local.locks import running_url
 from webapp.local.programs import OLDEST_BROKER, OLDEST_POSTGRES
-from webapp.local.tenancy import running_url
 from webapp.workers.hardware import cpu_slots
-from webapp.workers.needs import QUEUES
 
 WEB_SECONDS = 20
 LONG_WITHOUT_A_STEP = timedelta(minutes=30)
@@ -127,7 +127,7 @@ class Examination:
         return Finding("ok", f"{version}, migrated")
 
     def _broker(self) -> Finding:
-        from webapp.jobs.broker import broker_client
+        from webapp.broker import broker_client
 
         try:
             with broker_client() as client:

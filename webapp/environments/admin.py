@@ -15,7 +15,7 @@ from webapp.environments.models import (
     Secret,
     Task,
 )
-from webapp.pages.admin_base import EvidenceAdmin
+from webapp.projects.admin_base import EvidenceAdmin
 from webapp.trajectories.reading import as_text
 
 

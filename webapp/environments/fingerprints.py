@@ -16,7 +16,7 @@ from rollouts.errors import InvalidInput
 from rollouts.prompts.templates import PROMPT_COLUMNS
 from rollouts.types import Row
 from webapp.environments.models import Dataset, Fingerprints, Revision
-from webapp.environments.tables.layout import USUAL_NAMES
+from webapp.tables.layout import USUAL_NAMES
 
 CONTEXT_NAMES = {"context", "passage", "choices", "options"}
 IDENTIFIER = re.compile(r"id|idx|index|uu?id|column_1|unnamed: 0|__index_level_0__", re.IGNORECASE)

@@ -5,10 +5,10 @@ from django.conf import settings
 from django.db import models
 
 from webapp.accounts.models import ProjectRecord, User
-from webapp.environments.sealing import unseal
+from webapp.environments.encryption import unseal
 from webapp.fields import ExactJSONField, SafeTextField
 from webapp.jobs.models import Job
-from webapp.workers.needs import CONTROL, Need
+from webapp.jobs.needs import CONTROL, Need
 
 
 class Dataset(ProjectRecord):
@@ -122,7 +122,7 @@ class ConnectionTest(ProjectRecord, Job):
     notices = ExactJSONField(default=list, help_text="What a run's page would show.")
     result = ExactJSONField(default=dict, help_text="What it found, once it has succeeded.")
 
-    work = "webapp.jobs.connection_test"
+    work = "webapp.execution.kinds.connection_test"
     deadline_seconds: ClassVar[float] = 300
 
     @property
@@ -178,7 +178,7 @@ class HubImport(ProjectRecord, Job):
         help_text="Null until it is stored.",
     )
 
-    work = "webapp.environments.hub.work"
+    work = "webapp.execution.kinds.hub_import"
     deadline_seconds: ClassVar[float] = 900
 
     @property
@@ -201,7 +201,7 @@ class PromptPreview(ProjectRecord, Job):
     context_length = models.PositiveIntegerField(null=True, blank=True, help_text="Null for the model's own.")
     result = ExactJSONField(default=dict, help_text="What it found, once it has succeeded.")
 
-    work = "webapp.environments.preview_work"
+    work = "webapp.execution.kinds.prompt_preview"
     deadline_seconds: ClassVar[float] = 300
 
     @property

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from rollouts.errors import InvalidInput
 from webapp.accounts.models import User
+from webapp.environments.duplicates import Repeats
 from webapp.environments.fingerprints import asked_columns, fingerprints
 from webapp.environments.models import Dataset, Task
-from webapp.environments.repeats import Repeats
 from webapp.errors import MAX_NAME_LENGTH, Conflict
 
 

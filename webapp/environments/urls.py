@@ -1,14 +1,15 @@
 from django.urls import path
 from rest_framework.routers import SimpleRouter
 
-from webapp.environments import data_api, data_views, preview_views
+from webapp.environments.api import data as data_api
+from webapp.environments.views import data, previews
 
 pages = [
-    path("datasets/import/", data_views.start_import, name="hub-import-new"),
-    path("datasets/imports/<int:pk>/", data_views.follow_import, name="hub-import"),
-    path("datasets/<int:pk>/duplicates/", data_views.duplicates, name="dataset-duplicates"),
-    path("datasets/<int:pk>/split/", data_views.split, name="dataset-split"),
-    path("environments/<int:pk>/preview/", preview_views.preview, name="environment-preview"),
+    path("datasets/import/", data.start_import, name="hub-import-new"),
+    path("datasets/imports/<int:pk>/", data.follow_import, name="hub-import"),
+    path("datasets/<int:pk>/duplicates/", data.duplicates, name="dataset-duplicates"),
+    path("datasets/<int:pk>/split/", data.split, name="dataset-split"),
+    path("environments/<int:pk>/preview/", previews.preview, name="environment-preview"),
 ]
 
 router = SimpleRouter(use_regex_path=False)

@@ -9,14 +9,14 @@ from typing import Literal
 
 from django.utils import timezone
 
+from webapp.execution.watchdog import standstill_path
 from webapp.insights import rules
 from webapp.insights.history import first_and_latest_evaluation, window_of
 from webapp.insights.models import Finding
 from webapp.insights.trends import Change, Record, between_evaluations, between_steps, values_of
 from webapp.jobs.models import Status
-from webapp.jobs.watchdog import standstill_path
+from webapp.pages.display import duration, first_line, number, share
 from webapp.runs.models import Run
-from webapp.runs.templatetags.display import duration, first_line, number, share
 from webapp.trajectories.models import PENDING, Group
 
 Tone = Literal["good", "warning", "bad", "neutral"]

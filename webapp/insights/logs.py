@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from webapp.execution.watchdog import stacks_path
 from webapp.jobs.models import Job
-from webapp.jobs.watchdog import stacks_path
 from webapp.runs.models import Run
 
 MAX_BYTES = 64 * 1024

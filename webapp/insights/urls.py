@@ -1,12 +1,12 @@
 from django.urls import URLPattern, path
 
 from webapp.insights import api as rest
-from webapp.insights import compare_views, views
+from webapp.insights.views import compare, run_parts
 
 pages: list[URLPattern] = [
-    path("compare/", compare_views.compare, name="compare"),
-    path("runs/<int:pk>/health/", views.health, name="run-health"),
-    path("runs/<int:pk>/ledger/", views.ledger, name="run-ledger"),
+    path("compare/", compare.compare, name="compare"),
+    path("runs/<int:pk>/health/", run_parts.health, name="run-health"),
+    path("runs/<int:pk>/ledger/", run_parts.ledger, name="run-ledger"),
 ]
 api: list[URLPattern] = [
     path("runs/<int:pk>/health/", rest.Health.as_view(), name="run-health"),

@@ -1,1 +1,1 @@
-"""Work that a Celery worker supervises as a subprocess, under a lease in Postgres."""
+"""What all jobs have in common: a status, a lease, and the devices that they need."""

@@ -7,7 +7,7 @@ from django.apps import apps
 from django.db import models
 
 from webapp.fields import SafeTextField
-from webapp.workers.needs import Need
+from webapp.jobs.needs import Need
 
 
 class Status(models.TextChoices):
@@ -47,7 +47,7 @@ class Job(models.Model):
 
     status_after_shutdown = Status.QUEUED
     """What it becomes when its worker shuts down in good order."""
-    work: ClassVar[str] = "webapp.jobs.work"
+    work: ClassVar[str] = "webapp.execution.kinds.run"
     """The module whose `perform` its subprocess calls."""
     saves_when_ended: ClassVar[bool] = False
     deadline_seconds: ClassVar[float | None] = None

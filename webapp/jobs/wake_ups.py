@@ -11,7 +11,7 @@ from django.conf import settings
 from django.db import transaction
 
 from rollouts.runtime.wake_up import Bell
-from webapp.jobs.broker import ANSWER_SECONDS, broker_client
+from webapp.broker import ANSWER_SECONDS, broker_client
 
 _client = functools.cache(lambda _url: broker_client())
 

@@ -12,8 +12,8 @@ from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Revision
 from webapp.fields import ExactJSONField
 from webapp.jobs.models import Job, Status
+from webapp.jobs.needs import Need, needs_of
 from webapp.runs.models import Run
-from webapp.workers.needs import Need, needs_of
 
 WORST_FIRST = ("failed", "warning", "passed")
 
@@ -32,7 +32,7 @@ class Preflight(ProjectRecord, Job):
         Run, models.SET_NULL, null=True, blank=True, related_name="+", help_text="The run launched from it."
     )
 
-    work = "webapp.launching.preflight_work"
+    work = "webapp.execution.kinds.preflight"
     deadline_seconds: ClassVar[float] = 3600
 
     @property

@@ -11,11 +11,11 @@ from django.utils.text import slugify
 
 from rollouts.errors import InvalidInput, TooLarge
 from rollouts.schema import parse
-from webapp.cli.run_file import Outline
-from webapp.cli.yaml_file import SCALARS
-from webapp.cli.yaml_file import _Loader as Loader
 from webapp.launching.outline import Launch, outlined
 from webapp.projects.scope import usable
+from webapp.run_files.run_file import Outline
+from webapp.run_files.yaml_file import SCALARS
+from webapp.run_files.yaml_file import _Loader as Loader
 from webapp.runs.mixing import Share, shares_of
 from webapp.runs.models import Checkpoint, Run
 

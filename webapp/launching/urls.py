@@ -2,21 +2,21 @@ from django.urls import path
 from rest_framework.routers import SimpleRouter
 
 from webapp.launching import api as routes
-from webapp.launching import preflight_views, views
+from webapp.launching.views import launch, preflights
 
 router = SimpleRouter(use_regex_path=False)
 router.register("preflights", routes.Preflights)
 
 pages = [
-    path("runs/new/", views.launch, name="launch"),
-    path("runs/new/defaults/", views.launch_defaults, name="launch-defaults"),
-    path("runs/new/yaml/", views.edit_yaml, name="launch-yaml"),
-    path("runs/<int:pk>/run.yaml", views.run_yaml, name="run-yaml"),
-    path("runs/preflights/", preflight_views.preflight_list, name="preflights"),
-    path("runs/preflights/<int:pk>/", preflight_views.report, name="preflight"),
-    path("runs/preflights/<int:pk>/launch/", preflight_views.launch, name="preflight-launch"),
-    path("runs/preflights/<int:pk>/repeat/", preflight_views.repeat, name="preflight-repeat"),
-    path("runs/preflights/<int:pk>/stop/", preflight_views.stop, name="preflight-stop"),
+    path("runs/new/", launch.launch, name="launch"),
+    path("runs/new/defaults/", launch.launch_defaults, name="launch-defaults"),
+    path("runs/new/yaml/", launch.edit_yaml, name="launch-yaml"),
+    path("runs/<int:pk>/run.yaml", launch.run_yaml, name="run-yaml"),
+    path("runs/preflights/", preflights.preflight_list, name="preflights"),
+    path("runs/preflights/<int:pk>/", preflights.report, name="preflight"),
+    path("runs/preflights/<int:pk>/launch/", preflights.launch, name="preflight-launch"),
+    path("runs/preflights/<int:pk>/repeat/", preflights.repeat, name="preflight-repeat"),
+    path("runs/preflights/<int:pk>/stop/", preflights.stop, name="preflight-stop"),
 ]
 api = [
     *router.urls,

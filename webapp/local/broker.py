@@ -9,8 +9,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from webapp.home import stored_secret
 from webapp.local.account import Account
-from webapp.local.home import stored_secret
 from webapp.local.programs import broker_program
 from webapp.local.server import LOOPBACK, Launch, Restartable, Server
 

@@ -12,8 +12,8 @@ from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
 from rollouts.errors import CoppiceError
+from webapp.local.locks import tenancy
 from webapp.local.services import Services, running_services
-from webapp.local.tenancy import tenancy
 
 
 def set_up_django(home: Path, services: Services | None = None) -> None:

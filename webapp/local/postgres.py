@@ -12,8 +12,8 @@ from pathlib import Path
 import psycopg
 
 from rollouts.errors import CoppiceError
+from webapp.home import stored_secret
 from webapp.local.account import Account
-from webapp.local.home import stored_secret
 from webapp.local.postgres_folder import check_link, postgres_folder, reachable_folder
 from webapp.local.programs import postgres_programs
 from webapp.local.server import LOOPBACK, START_SECONDS, Launch, Log, Restartable, Server

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from django.db import Error as DatabaseError
 
-from webapp.api.health import database_is_up
-from webapp.jobs.broker import broker_is_up
-from webapp.jobs.sweeper import sweep
+from webapp.broker import broker_is_up
+from webapp.execution.sweeper import sweep
 from webapp.jobs.timing import LEASE
 from webapp.local.terminal import complain, say
+from webapp.monitoring.health import database_is_up
 
 SWEEP_SECONDS = LEASE.total_seconds() / 4
 

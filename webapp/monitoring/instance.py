@@ -17,7 +17,7 @@ from django.utils import timezone
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from webapp.jobs.broker import broker_is_up
+from webapp.broker import broker_is_up
 from webapp.jobs.models import ACTIVE, Status, job_models
 from webapp.runs.models import Checkpoint, Run, Step
 from webapp.workers.models import Worker

@@ -7,8 +7,8 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, disable_created_metrics, generate_latest
 
+from webapp.accounts.authentication import bearer_secret
 from webapp.accounts.services import valid_token
-from webapp.api.authentication import bearer_secret
 from webapp.monitoring.instance import InstanceCollector
 
 HOW_TO_ASK = "Send COPPICE_METRICS_TOKEN, or an administrator's API token, as 'Authorization: Bearer TOKEN'."

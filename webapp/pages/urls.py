@@ -4,16 +4,16 @@ from django.urls import path
 from webapp.accounts import views as accounts
 from webapp.automation import urls as automation_urls
 from webapp.bench import urls as bench_urls
-from webapp.environments import connection_views as connection_tests
 from webapp.environments import urls as environments_urls
-from webapp.environments import views as environments
+from webapp.environments.views import connection_tests
+from webapp.environments.views import records as environments
 from webapp.insights import urls as insights_urls
 from webapp.launching import urls as launching_urls
 from webapp.projects import urls as projects_urls
 from webapp.runs import views as runs
 from webapp.serving import urls as serving_urls
 from webapp.trajectories import urls as trajectories_urls
-from webapp.trajectories import views as trajectories
+from webapp.trajectories.views import rollouts as trajectories
 from webapp.workers import views as workers
 
 app_name = "pages"

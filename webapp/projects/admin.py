@@ -1,6 +1,6 @@
 from django.contrib import admin
 
-from webapp.pages.admin_base import EvidenceAdmin
+from webapp.projects.admin_base import EvidenceAdmin
 from webapp.projects.models import AuditEntry, Membership
 
 

@@ -1,7 +1,8 @@
 from django.contrib import admin
 from django.urls import reverse
 
-from webapp.pages.admin_base import EvidenceAdmin
+from webapp.pages.display import number
+from webapp.projects.admin_base import EvidenceAdmin
 from webapp.runs.models import (
     Checkpoint,
     Evaluation,
@@ -13,7 +14,6 @@ from webapp.runs.models import (
     RunEnvironment,
     Step,
 )
-from webapp.runs.templatetags.display import number
 
 
 @admin.register(Run)

@@ -140,7 +140,7 @@ class Part(Job):
     created_at = models.DateTimeField(auto_now_add=True)
 
     status_after_shutdown = Status.STOPPED
-    work = "webapp.jobs.part_work"
+    work = "webapp.execution.kinds.part"
 
     def __str__(self) -> str:
         return f"{self.get_role_display()} {self.number}"

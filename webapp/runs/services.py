@@ -14,12 +14,12 @@ from webapp.bench.lineage import note_origin
 from webapp.errors import Conflict, checked_name
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import Status
+from webapp.jobs.needs import needs_of
 from webapp.projects import audit
 from webapp.projects.code import check_run_settings, checkpoint_at
 from webapp.runs.events import emit
 from webapp.runs.mixing import Share, pin
 from webapp.runs.models import Checkpoint, Export, Run
-from webapp.workers.needs import needs_of
 from webapp.workers.scheduler import known_pool, schedule_soon
 
 MAX_PRIORITY = 1000

@@ -11,8 +11,9 @@ from django.views.decorators.http import require_POST
 from rollouts.errors import InvalidInput
 from webapp.environments.models import Dataset, Environment
 from webapp.errors import Conflict
+from webapp.insights import dashboard
 from webapp.pages.responses import listed, paged, render_page, user_of
-from webapp.runs import dashboard, services
+from webapp.runs import services
 from webapp.runs.forms import typed_priority
 from webapp.runs.listing import RunSearch, listed_runs, with_environments
 from webapp.runs.models import Checkpoint, Run

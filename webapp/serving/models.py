@@ -4,8 +4,8 @@ from django.db import models
 
 from webapp.accounts.models import User
 from webapp.jobs.models import ACTIVE, Holder, Job, Status
+from webapp.jobs.needs import Need
 from webapp.runs.models import Checkpoint
-from webapp.workers.needs import Need
 
 SERVING = "Serving"
 
@@ -20,7 +20,7 @@ class Endpoint(Job):
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
 
-    work = "webapp.serving.serve_work"
+    work = "webapp.execution.kinds.endpoint"
 
     class Meta:
         constraints = [

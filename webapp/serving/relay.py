@@ -10,7 +10,7 @@ from django.conf import settings
 from django.db import connection
 
 from rollouts.gateway.refusals import Refusal
-from webapp.jobs.broker import broker_client
+from webapp.broker import broker_client
 from webapp.serving.models import Endpoint
 
 REPLY_SECONDS = 600

@@ -6,10 +6,10 @@ from rollouts.errors import InvalidInput
 from webapp.accounts.models import User
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ACTIVE
-from webapp.jobs.stopping import stop_job
 from webapp.projects import audit
 from webapp.runs.models import Checkpoint
 from webapp.serving.models import Endpoint
+from webapp.workers.release import stop_job
 from webapp.workers.scheduler import schedule_soon
 
 IDLE_MINUTES = 30

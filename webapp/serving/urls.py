@@ -1,8 +1,9 @@
 from django.urls import path
 from rest_framework.routers import SimpleRouter
 
-from webapp.serving import openai_api, views
-from webapp.serving.api import Endpoints
+from webapp.serving import views
+from webapp.serving.api import openai
+from webapp.serving.api.endpoints import Endpoints
 
 router = SimpleRouter(use_regex_path=False)
 router.register("endpoints", Endpoints)
@@ -10,9 +11,9 @@ router.register("endpoints", Endpoints)
 pages = [path("checkpoints/<int:pk>/playground/", views.playground, name="playground")]
 api = [
     *router.urls,
-    path("endpoints/<int:pk>/v1/models", openai_api.Models.as_view()),
+    path("endpoints/<int:pk>/v1/models", openai.Models.as_view()),
     *(
-        path(f"endpoints/<int:pk>/v1/{route}", openai_api.Generate.as_view(route=route))
+        path(f"endpoints/<int:pk>/v1/{route}", openai.Generate.as_view(route=route))
         for route in ("chat/completions", "responses")
     ),
 ]

@@ -9,8 +9,8 @@ from django.utils.html import format_html
 from django.utils.text import Truncator
 
 from rollouts.errors import InvalidInput
-from webapp.pages.admin_base import EvidenceAdmin
-from webapp.runs.templatetags.display import number, signed
+from webapp.pages.display import number, signed
+from webapp.projects.admin_base import EvidenceAdmin
 from webapp.trajectories.models import Call, Group, Rollout, RunVocabulary, Transcript, Vocabulary
 from webapp.trajectories.search.filters import STOP_REASONS
 from webapp.trajectories.search.query import Search

@@ -1,13 +1,13 @@
 from django.urls import URLPattern, path
 
 from webapp.trajectories import api as rest
-from webapp.trajectories import search_views, task_views, token_views, views
+from webapp.trajectories.views import rollouts, search, tasks, tokens
 
 pages: list[URLPattern] = [
-    path("runs/<int:pk>/search/", search_views.search_page, name="run-search"),
-    path("runs/<int:pk>/tasks/<int:index>/", task_views.task_page, name="run-task"),
-    path("groups/<int:pk>/", views.group_detail, name="group"),
-    path("rollouts/<int:pk>/tokens/", token_views.token_page, name="rollout-tokens"),
+    path("runs/<int:pk>/search/", search.search_page, name="run-search"),
+    path("runs/<int:pk>/tasks/<int:index>/", tasks.task_page, name="run-task"),
+    path("groups/<int:pk>/", rollouts.group_detail, name="group"),
+    path("rollouts/<int:pk>/tokens/", tokens.token_page, name="rollout-tokens"),
 ]
 api: list[URLPattern] = [
     path("runs/<int:pk>/groups/", rest.RunGroups.as_view(), name="run-groups"),

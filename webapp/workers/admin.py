@@ -3,7 +3,7 @@ from typing import Any
 from django.contrib import admin
 from django.http import HttpRequest
 
-from webapp.pages.admin_base import EvidenceAdmin
+from webapp.projects.admin_base import EvidenceAdmin
 from webapp.workers.models import Home, Worker
 
 

@@ -6,8 +6,8 @@ import redis
 from django.db import Error as DatabaseError
 from kombu.exceptions import KombuError
 
+from webapp.home import instance_home
 from webapp.local.database import set_up_django
-from webapp.local.home import instance_home
 
 REPLY_SECONDS = 5
 

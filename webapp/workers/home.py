@@ -3,7 +3,7 @@
 from django.conf import settings
 
 from rollouts.errors import CoppiceError
-from webapp.local.home import stored_secret
+from webapp.home import stored_secret
 from webapp.workers.models import Home
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from webapp.workers.needs import Need
+from webapp.jobs.needs import Need
 
 UNITS = {"cuda": "GPU", "cpu": "CPU slot", "control": "control slot"}
 

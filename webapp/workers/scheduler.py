@@ -11,11 +11,11 @@ from django.utils import timezone
 
 from webapp.jobs.dispatch import dispatch
 from webapp.jobs.models import ACTIVE, Job, Status, job_models
+from webapp.jobs.needs import needs_of
 from webapp.jobs.transactions import bounded_transaction
 from webapp.runs.models import Part, Run
 from webapp.runs.parts import requeue_without
 from webapp.workers.models import Worker
-from webapp.workers.needs import needs_of
 from webapp.workers.pool import Grant, Pool
 
 logger = logging.getLogger(__name__)

@@ -46,5 +46,5 @@ def arm():
         trap(cursor, "execute", lambda _, sql, *__: 'INSERT INTO "runs_checkpoint"' in str(sql), after=True)
 
 
-if "webapp.jobs.child" in sys.orig_argv and "runs.run" in sys.orig_argv:
+if "webapp.execution.child" in sys.orig_argv and "runs.run" in sys.orig_argv:
     threading.Thread(target=arm, daemon=True).start()

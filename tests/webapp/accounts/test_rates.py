@@ -4,8 +4,8 @@ import pytest
 
 from webapp.accounts.models import User
 from webapp.accounts.services import create_token
+from webapp.broker import broker_client
 from webapp.cli import client as cli
-from webapp.jobs.broker import broker_client
 
 
 def end_the_minute(*_):

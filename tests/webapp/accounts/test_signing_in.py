@@ -9,7 +9,7 @@ from django.test import Client
 from webapp.accounts import signing_in
 from webapp.accounts.models import FailedSignIn, User
 from webapp.accounts.services import create_sign_in_path
-from webapp.jobs.broker import broker_client
+from webapp.broker import broker_client
 
 PASSWORD = "hazel and willow"
 

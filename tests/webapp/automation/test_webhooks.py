@@ -14,7 +14,7 @@ from webapp.automation.models import Delivery, Webhook
 from webapp.automation.webhooks import sending
 from webapp.automation.webhooks.collecting import collect
 from webapp.automation.webhooks.signing import signed_headers
-from webapp.jobs.sweeper import sweep
+from webapp.execution.sweeper import sweep
 from webapp.runs.events import emit
 from webapp.runs.services import stop_run
 

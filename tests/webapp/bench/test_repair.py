@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from rollouts import types
 from tests.webapp.bench.support import perform_job, rewards_of
 from tests.webapp.pages.html_forms import fields_of
-from webapp.bench import rescoring
 from webapp.bench.models import Rescore
 from webapp.bench.rankings import change_of
 from webapp.bench.stored import _unscored
 from webapp.bench.trials import save_rewards
 from webapp.demo import recipe
+from webapp.execution.kinds import rescore as rescoring
 from webapp.runs.models import Run
 from webapp.trajectories.models import Rollout
 

@@ -18,8 +18,8 @@ from tests.webapp.api.conftest import api, bearer, dataset, definition, environm
 from webapp.doctor import machine
 from webapp.doctor.findings import within
 from webapp.doctor.instance import Examination
+from webapp.execution.worker_report import announce
 from webapp.runs.models import Run
-from webapp.workers.heartbeat import announce
 from webapp.workers.models import Worker
 
 

@@ -5,8 +5,8 @@ import pytest
 from rollouts.errors import CoppiceError
 from rollouts.providers.registry import BUILT_IN
 from tests.support.instance import CUSTOM_PROVIDER
-from webapp.cli.run_file import load_run_file
-from webapp.cli.yaml_file import read_yaml
+from webapp.run_files.run_file import load_run_file
+from webapp.run_files.yaml_file import read_yaml
 
 EXAMPLES = sorted((Path(__file__).parents[3] / "examples").rglob("*.yaml"))
 REWARD = "def reward(completion):\n    return 1.0\n"

@@ -2,7 +2,7 @@ import pytest
 
 from rollouts.errors import CoppiceError
 from tests.webapp.launching.test_run_files import LAUGHS
-from webapp.cli.yaml_file import read_yaml
+from webapp.run_files.yaml_file import read_yaml
 
 
 @pytest.mark.parametrize(

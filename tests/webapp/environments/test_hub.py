@@ -12,11 +12,11 @@ from huggingface_hub import constants
 from rollouts.errors import CoppiceError
 from tests.webapp.environments.mock_hub import MockHub, commit_of
 from webapp.environments.data_jobs import start_hub_import
-from webapp.environments.hub import work
 from webapp.environments.hub.layout import configs_of
 from webapp.environments.models import Dataset, HubImport
+from webapp.execution.kinds import hub_import
+from webapp.execution.supervisor import supervise
 from webapp.jobs.lease import Lease, release
-from webapp.jobs.supervisor import supervise
 
 NAME = "someone/sums"
 
@@ -72,7 +72,7 @@ def imported(hub, owner):
 
     def imported(repository=NAME, **options):
         job = start_hub_import(repository=repository, **options, user=owner)
-        work.perform(Lease.take(HubImport, job.pk), [])
+        hub_import.perform(Lease.take(HubImport, job.pk), [])
         job.refresh_from_db()
         assert not list(job.folder.iterdir())
         return list(job.dataset.tasks.order_by("index").values_list("data", flat=True))
@@ -117,7 +117,7 @@ def test_a_loading_script_is_never_fetched(hub, imported):
     hub.add("someone/old", {"old.py": b"raise SystemExit", "raw/train.csv": b"text,a\nraw,1\n"})
     with pytest.raises(CoppiceError, match="needs its loading script, which is never run"):
         imported("someone/old")
-    hub.add("someone/old", {"plain/train/0000.parquet": parquet("x")}, revision=work.CONVERTED)
+    hub.add("someone/old", {"plain/train/0000.parquet": parquet("x")}, revision=hub_import.CONVERTED)
     assert texts(imported("someone/old")) == "x" and hub.downloaded == ["plain/train/0000.parquet"]
 
 
@@ -161,7 +161,7 @@ def test_a_failure_is_listed_until_it_is_tried_again(owner, browser):
 
 
 def test_a_split_past_the_limit_is_refused_undownloaded(hub, imported, monkeypatch):
-    monkeypatch.setattr(work, "MAX_BYTES", 100)
+    monkeypatch.setattr(hub_import, "MAX_BYTES", 100)
     with pytest.raises(CoppiceError, match="Set a row limit"):
         imported(config="easy")
     assert not hub.downloaded

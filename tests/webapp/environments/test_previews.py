@@ -2,8 +2,9 @@ import pytest
 
 from rollouts.errors import CoppiceError
 from tests.support.scripted import TOKENIZER
-from webapp.environments import lengths, preview_work
+from webapp.environments import lengths
 from webapp.environments.models import PromptPreview
+from webapp.execution.kinds import prompt_preview
 from webapp.jobs.lease import Lease, release
 
 TEXTS = ["<b>hello", *("red " * count for count in (1, 2, 3, 30, 200))]
@@ -31,7 +32,7 @@ def previewed(api, environment, tiny_model):
         pk = api.create("prompt-previews/", **{"environment": environment, "model": str(tiny_model), **body})[
             "id"
         ]
-        preview_work.perform(Lease.take(PromptPreview, pk), [{}])
+        prompt_preview.perform(Lease.take(PromptPreview, pk), [{}])
         release(PromptPreview.objects.get(pk=pk), "succeeded")
         return api.get(f"prompt-previews/{pk}/").json()["result"]
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollouts.errors import InvalidInput, TooLarge
-from webapp.environments.tables import MAX_BYTES, MAX_ROWS, parquet, read_table
+from webapp.tables import MAX_BYTES, MAX_ROWS, parquet, read_table
 
 ROWS = [
     {"Text": "Hello, café", "label": "007"},
@@ -300,13 +300,13 @@ def test_a_small_file_cannot_stand_for_gigabytes_of_names():
 
 
 def test_one_endless_json_row_is_refused_unread(monkeypatch):
-    monkeypatch.setattr("webapp.environments.tables.table.MAX_VALUES", 1000)
+    monkeypatch.setattr("webapp.tables.table.MAX_VALUES", 1000)
     assert "1,000 values" in refusal(json.dumps([{"a": [[]] * 1001}]), error=TooLarge)
 
 
 def test_the_row_limit_holds_in_every_format(monkeypatch):
     assert "1,000,000 rows" in refusal(as_parquet(pa.table({"a": pa.nulls(MAX_ROWS + 1)})), error=TooLarge)
-    monkeypatch.setattr("webapp.environments.tables.table.MAX_ROWS", len(ROWS))
+    monkeypatch.setattr("webapp.tables.table.MAX_ROWS", len(ROWS))
     for write in (as_csv, as_lines, json.dumps, lambda rows: json.dumps({"data": rows})):
         assert read(write(ROWS)).rows == ROWS
         assert "rows" in refusal(write([*ROWS, ROWS[0]]), error=TooLarge)

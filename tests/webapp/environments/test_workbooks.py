@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from rollouts.errors import InvalidInput, TooLarge
-from webapp.environments.tables import read_table, workbook
+from webapp.tables import read_table, workbook
 
 TABLE = [["text", "label"], ["Where is it, then?", "delivery"], ["Café\nrefund", None], ["PIN", "pin"]]
 ROWS = [{"text": text, "label": label or ""} for text, label in TABLE[1:]]
@@ -140,7 +140,7 @@ def test_refusals_name_the_cause(content, expected):
 
 
 def test_text_that_many_cells_share_counts_each_time(monkeypatch):
-    monkeypatch.setattr("webapp.environments.tables.table.MAX_CHARACTERS", 10_000)
+    monkeypatch.setattr("webapp.tables.table.MAX_CHARACTERS", 10_000)
     rows = [["text", "n"], ["x" * 1000, 0], *([None, n] for n in range(1, 20))]
     assert "10,000 characters" in refusal(saved(rows, lambda sheet: sheet.merge_cells("A2:A21")))
 

@@ -11,14 +11,14 @@ from tests.webapp.pages.records import make_environment
 from trainer.algorithm.advantages import is_flat
 from trainer.algorithm.batch import make_batch
 from trainer.store.base import EvalRecord, StepRecord
+from webapp.execution.postgres.rollback import supersede_after
+from webapp.execution.postgres.store import PostgresStore
 from webapp.insights.ledger import ledger_of
 from webapp.insights.models import Tally
 from webapp.jobs.lease import Lease, release
 from webapp.runs.mixing import Share
 from webapp.runs.models import Run
-from webapp.runs.rollback import supersede_after
 from webapp.runs.services import launch_training
-from webapp.runs.store import PostgresStore
 from webapp.trajectories.models import GIVEN_BACK, PENDING
 
 SIZE = 3

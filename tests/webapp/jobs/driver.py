@@ -12,14 +12,14 @@ from trainer.algorithm.batch import make_batch
 from trainer.sampling.group_selection import choose
 from trainer.store.base import EvalRecord, StepRecord
 from trainer.store.manifest import OPTIMIZER_FILE, Manifest, write_manifest
+from webapp.execution.postgres import rollback
+from webapp.execution.postgres.store import PostgresStore
+from webapp.execution.recovery import restart_or_fail
 from webapp.insights.ledger import ledger_of
 from webapp.jobs.lease import Lease
-from webapp.jobs.recovery import restart_or_fail
-from webapp.runs import rollback
 from webapp.runs.mixing import Share
 from webapp.runs.models import Run
 from webapp.runs.services import launch_training
-from webapp.runs.store import PostgresStore
 
 GROUPS = 2
 

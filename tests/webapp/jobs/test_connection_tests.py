@@ -5,9 +5,9 @@ import pytest
 
 from webapp.environments.models import ConnectionTest
 from webapp.environments.services import draft_of, revise_environment, start_connection_test
-from webapp.jobs.secrets import redactor_of
-from webapp.jobs.supervisor import supervise
-from webapp.jobs.sweeper import sweep
+from webapp.execution.secrets import redactor_of
+from webapp.execution.supervisor import supervise
+from webapp.execution.sweeper import sweep
 
 TELLS_SECRETS = """
 import asyncio, contextlib, sys, time

@@ -5,11 +5,11 @@ import threading
 import pytest
 
 from rollouts import CoppiceError
+from webapp.environments.encryption import seal
 from webapp.environments.models import Secret
-from webapp.environments.sealing import seal
-from webapp.jobs import supervisor
-from webapp.jobs.child import describe_failure
-from webapp.jobs.supervisor import supervise
+from webapp.execution import supervisor
+from webapp.execution.child import describe_failure
+from webapp.execution.supervisor import supervise
 from webapp.runs.models import Run
 from webapp.runs.services import pause_run
 
@@ -77,7 +77,7 @@ def test_an_error_raised_on_purpose_needs_no_traceback():
 
 def test_the_web_process_loads_no_torch(monkeypatch):
     monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "webapp.settings")
-    code = "import sys, webapp.asgi, webapp.urls, webapp.jobs.tasks; print('torch' in sys.modules)"
+    code = "import sys, webapp.asgi, webapp.urls, webapp.execution.tasks; print('torch' in sys.modules)"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout
         == "False\n"

@@ -6,9 +6,9 @@ import pytest
 from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 
-from webapp.jobs import supervisor
+from webapp.execution import supervisor
+from webapp.execution.sweeper import sweep
 from webapp.jobs.lease import Lease, LeaseLost, release
-from webapp.jobs.sweeper import sweep
 from webapp.runs.models import Run
 from webapp.runs.services import pause_run, resume_run, stop_run
 

@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 
 from webapp.environments.models import HubImport, PromptPreview
-from webapp.jobs.leftovers import remove_old_logs
+from webapp.execution.leftovers import remove_old_logs
 from webapp.launching.models import Preflight
 
 

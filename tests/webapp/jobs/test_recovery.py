@@ -13,12 +13,12 @@ from rollouts.types import Group, Rollout
 from tests.webapp.jobs.driver import GROUPS, fates, is_locked
 from trainer.store.base import EvalRecord
 from trainer.store.manifest import FILE, Consumed
+from webapp.execution.postgres import rollback, store
+from webapp.execution.postgres.exchange import CollectorStore, LearnerExchange
+from webapp.execution.recovery import restart_or_fail, wind_down
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
-from webapp.jobs.recovery import restart_or_fail, wind_down
 from webapp.jobs.transactions import CommitUnknown
-from webapp.runs import rollback, store
-from webapp.runs.exchange import CollectorStore, LearnerExchange
 from webapp.runs.models import Step
 from webapp.runs.parts import restart
 from webapp.runs.services import (

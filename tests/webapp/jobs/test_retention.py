@@ -5,7 +5,7 @@ from rollouts import CoppiceError
 from tests.webapp.jobs.driver import fates, is_locked
 from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Fork
-from webapp.runs import retention
+from webapp.execution.postgres import retention
 from webapp.runs.mixing import Share
 from webapp.runs.models import Export, Run
 from webapp.runs.services import (

@@ -7,11 +7,11 @@ from rollouts.prompts.tasks import Tasks
 from rollouts.traces import link_calls
 from rollouts.types import Call, Group, Rollout, Score
 from trainer.store.base import StepRecord
+from webapp.execution.postgres.store import PostgresStore
+from webapp.execution.sources import sources_of
 from webapp.jobs.database_thread import database_thread
 from webapp.jobs.lease import Lease, release
-from webapp.jobs.sources import sources_of
 from webapp.runs.models import Run
-from webapp.runs.store import PostgresStore
 from webapp.trajectories import models
 
 AWKWARD = "a\0b\ud800<script>"

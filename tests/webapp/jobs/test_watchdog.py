@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from webapp.execution import heartbeat, supervisor, watchdog
+from webapp.execution.watchdog import Watchdog
 from webapp.insights import logs
 from webapp.insights.answers import moving
-from webapp.jobs import pulse, supervisor, watchdog
 from webapp.jobs.lease import Lease
-from webapp.jobs.watchdog import Watchdog
 from webapp.runs.models import Part, Run
 
 MINUTE = 60
@@ -34,7 +34,7 @@ def perform(lease, secrets):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     asyncio.run(score_slowly())
 
-sys.modules["webapp.jobs.work"] = types.SimpleNamespace(perform=perform)
+sys.modules["webapp.execution.kinds.run"] = types.SimpleNamespace(perform=perform)
 """
 
 
@@ -174,9 +174,9 @@ def test_one_long_computation_counts_only_on_a_cpu_device(thread, gpus, counts, 
         measured.wait(60)
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
-    computed, measured, before = threading.Event(), threading.Event(), pulse.Effort.now()
+    computed, measured, before = threading.Event(), threading.Event(), heartbeat.Effort.now()
     threading.Thread(target=compute, name=thread).start()
     assert computed.wait(60)
-    seconds = pulse.Effort.now().device_seconds
+    seconds = heartbeat.Effort.now().device_seconds
     measured.set()
-    assert pulse.Effort(before.modules, before.disk_bytes, seconds).exceeds(before) == counts
+    assert heartbeat.Effort(before.modules, before.disk_bytes, seconds).exceeds(before) == counts

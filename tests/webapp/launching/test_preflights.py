@@ -8,9 +8,9 @@ from tests.support.instance import wait_until
 from tests.webapp.pages.html_forms import fields_of
 from webapp.environments.services import draft_of, revise_environment
 from webapp.jobs.lease import Lease, release
+from webapp.jobs.needs import needs_of
 from webapp.launching.models import Preflight
 from webapp.runs.models import Run
-from webapp.workers.needs import needs_of
 
 CONFIG = {"model": "m", "placement": "separate", "learner": {"processes": 2}, "lora": {}}
 

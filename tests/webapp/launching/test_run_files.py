@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from rollouts.errors import InvalidInput
 from tests.webapp.pages.html_forms import fields_of
 from trainer.config import RunConfig
-from webapp.cli.run_file import load_run_file
 from webapp.launching.outline import Launch, without_defaults
 from webapp.launching.run_files import read_run_file, write_run_file
+from webapp.run_files.run_file import load_run_file
 from webapp.runs.models import Run
 
 CONFIGS = st.fixed_dictionaries(

@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from webapp.accounts.models import User
 from webapp.accounts.services import create_token
+from webapp.execution.worker_report import announce
 from webapp.runs.models import Run, Step
-from webapp.workers.heartbeat import announce
 
 SCRAPER = "a token for the scraper"
 

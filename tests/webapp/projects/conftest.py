@@ -14,10 +14,10 @@ from webapp.accounts.models import Project, User
 from webapp.accounts.services import create_token, instance_owner
 from webapp.automation.models import Webhook
 from webapp.environments.models import Task
+from webapp.execution.worker_report import announce
 from webapp.projects.models import AuditEntry
 from webapp.projects.ownership import project_path
 from webapp.runs.models import Export, Run
-from webapp.workers.heartbeat import announce
 
 SECRET = "hush"
 """Is in the name of each of the project's records."""

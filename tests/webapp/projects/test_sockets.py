@@ -2,16 +2,16 @@ import json
 import re
 
 import pytest
-from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
+from routing.exceptions import ConnectionClosed, InvalidStatus
+from routing.sync.client import connect
 
 from tests.webapp.projects.conftest import person
-from webapp.api import websockets
+from webapp import routing
 from webapp.runs.models import Run
 
 
 def test_every_socket_needs_a_role_for_as_long_as_it_is_open(server, project, elsewhere):
-    patterns = [str(route.pattern) for route in websockets.routes if route.callback is not websockets.refuse]
+    patterns = [str(route.pattern) for route in routing.routes if route.callback is not routing.refuse]
     assert patterns
     outsider = person("outsider", {elsewhere: "owner"}, is_staff=True)
     for number, pattern in enumerate(patterns):

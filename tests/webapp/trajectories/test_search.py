@@ -197,7 +197,7 @@ def test_the_admin_filters_searches_and_leads_on(client, hacked, monkeypatch):
 
 
 def test_the_admin_counts_only_nearby_pages(client, bare, monkeypatch):
-    monkeypatch.setattr("webapp.pages.admin_base.PAGES_AHEAD", 1)
+    monkeypatch.setattr("webapp.projects.admin_base.PAGES_AHEAD", 1)
     store(bare, *[said("a")] * 120, step=1)
     assert "At least 100 rollouts" in client.get("/admin/trajectories/rollout/").text
     assert "  120 rollouts" in client.get("/admin/trajectories/rollout/?p=2").text

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.config import RunConfig
-from webapp.workers.needs import QUEUES, needs_of
+from webapp.jobs.needs import QUEUES, needs_of
 from webapp.workers.pool import Machine, Pool
 
 

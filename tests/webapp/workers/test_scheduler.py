@@ -8,18 +8,18 @@ from django.utils import timezone
 from rollouts.errors import InvalidInput
 from rollouts.types import Group, Rollout
 from tests.upstream.environments import free_port
-from webapp.jobs.broker import broker_client
+from webapp.broker import broker_client
+from webapp.execution.environment import job_variables
+from webapp.execution.postgres.exchange import CollectorStore
+from webapp.execution.sweeper import sweep
+from webapp.execution.worker_report import announce
 from webapp.jobs.database_thread import database_thread
-from webapp.jobs.environment import job_variables
 from webapp.jobs.lease import Lease, LeaseLost, release
-from webapp.jobs.sweeper import sweep
+from webapp.jobs.needs import QUEUES
 from webapp.runs import services
-from webapp.runs.exchange import CollectorStore
 from webapp.runs.mixing import Share
 from webapp.runs.models import Part, Run
-from webapp.workers.heartbeat import announce
 from webapp.workers.models import Worker
-from webapp.workers.needs import QUEUES
 
 SMI = "0, GPU-aaa, NVIDIA H100, 81559, 1024, 37\n1, GPU-bbb, NVIDIA H100, 81559, [N/A], [N/A]"
 

@@ -15,7 +15,7 @@ from rollouts.errors import CoppiceError, InvalidInput
 from webapp.automation.models import Delivery, Webhook
 from webapp.automation.webhooks.hosts import allowed_url
 from webapp.automation.webhooks.signing import signed_headers
-from webapp.environments.sealing import unseal
+from webapp.environments.encryption import unseal
 from webapp.fields import storable
 
 DEADLINE_SECONDS = 10

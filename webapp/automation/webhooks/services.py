@@ -14,7 +14,7 @@ from webapp.automation.webhooks.hosts import allowed_url
 from webapp.automation.webhooks.messages import trial_message
 from webapp.automation.webhooks.sending import turn_off
 from webapp.automation.webhooks.signing import new_secret
-from webapp.environments.sealing import seal
+from webapp.environments.encryption import seal
 from webapp.errors import Conflict, checked_name
 from webapp.projects.code import require_code_permission
 from webapp.projects.models import Role

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from webapp.environments.hub.layout import format_of
-from webapp.environments.tables import MAX_BYTES, Table, read_table
-from webapp.environments.tables.table import invalid, too_many_bytes
+from webapp.tables import MAX_BYTES, Table, read_table
+from webapp.tables.table import invalid, too_many_bytes
 
 
 def read_file(path: Path, max_rows: int | None) -> Table:

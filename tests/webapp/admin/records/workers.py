@@ -1,5 +1,5 @@
+from webapp.execution.worker_report import announce
 from webapp.runs.models import Handover, Part
-from webapp.workers.heartbeat import announce
 from webapp.workers.home import mark_home
 
 

@@ -1,0 +1,184 @@
+"""Bodies and results of the routes that import, compare, split and preview data."""
+
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from rollouts.engines.base import Sampling
+from webapp.accounts.models import Project
+from webapp.api.serializers import JOB_FIELDS, Body, id_field, json_field
+from webapp.environments.duplicates import Repeats
+from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
+from webapp.environments.serializers.records import DatasetSerializer
+from webapp.tables import MAX_ROWS
+from webapp.tables.table import MAX_COLUMNS
+
+LISTED_MATCHES = 100
+INTEGER = {"type": "integer"}
+
+
+def _text(help_text: str) -> serializers.CharField:
+    return serializers.CharField(max_length=200, required=False, allow_blank=True, help_text=help_text)
+
+
+def _columns() -> serializers.ListField:
+    return serializers.ListField(
+        child=serializers.CharField(trim_whitespace=False),
+        max_length=MAX_COLUMNS,
+        default=list,
+        help_text="Rows that agree in these are one task. Guessed from their names, unless set.",
+    )
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties}
+
+
+def _array(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": items}
+
+
+class NewHubImportSerializer(Body):
+    repository = serializers.CharField(
+        max_length=250, help_text="Its name on the hub, such as `openai/gsm8k`."
+    )
+    config = _text("Also called a subset. The default or only one, unless set.")
+    split = _text("`train` or the only one, unless set.")
+    revision = _text("A branch, tag or commit. `main`, unless set.")
+    max_rows = serializers.IntegerField(
+        min_value=1,
+        max_value=MAX_ROWS,
+        required=False,
+        allow_null=True,
+        help_text="Takes only the first rows.",
+    )
+    name = _text("What to call it here.")
+    project = id_field(Project.objects.all(), required=False, allow_null=True)
+
+
+class HubImportSerializer(serializers.ModelSerializer[HubImport]):
+    class Meta:
+        model = HubImport
+        fields = [
+            *("id", "name", "project", "repository", "config", "split", "revision", "max_rows"),
+            *("commit", "dataset", *JOB_FIELDS),
+        ]
+
+
+class ComparisonSerializer(Body):
+    columns = _columns()
+    other = id_field(
+        Dataset.objects.all(),
+        default=None,
+        allow_null=True,
+        help_text="With it, the rows that this other dataset has too. Without, those that repeat an earlier row.",
+    )
+
+
+class RepeatsQuerySerializer(ComparisonSerializer):
+    offset = serializers.IntegerField(
+        min_value=0, max_value=MAX_ROWS, default=0, help_text="How many matches to skip."
+    )
+
+
+class MatchSerializer(serializers.Serializer[Any]):
+    """Rows that are one task. Each list has the indices of the first 100."""
+
+    count = serializers.IntegerField()
+    rows = serializers.ListField(child=serializers.IntegerField())
+    other_count = serializers.IntegerField()
+    other_rows = serializers.ListField(child=serializers.IntegerField())
+
+
+class RepeatsSerializer(serializers.Serializer[Repeats]):
+    dataset = serializers.IntegerField(source="dataset.pk")
+    other = serializers.IntegerField(source="other.pk", allow_null=True)
+    columns = serializers.ListField(child=serializers.CharField())
+    row_count = serializers.IntegerField(
+        help_text="Rows that repeat an earlier one, or that `other` has too."
+    )
+    task_count = serializers.IntegerField(help_text="How many different tasks those are.")
+    matches = serializers.SerializerMethodField(help_text=f"At most {LISTED_MATCHES} of those tasks.")
+
+    @extend_schema_field(MatchSerializer(many=True))
+    def get_matches(self, repeats: Repeats) -> Any:
+        offset = self.context.get("offset", 0)
+        return MatchSerializer(repeats.matches(offset, offset + LISTED_MATCHES), many=True).data
+
+
+class DataCheckSerializer(serializers.Serializer[Any]):
+    training = RepeatsSerializer(allow_null=True)
+    held_out = RepeatsSerializer(allow_null=True)
+    overlap = RepeatsSerializer(allow_null=True)
+
+
+class NewSplitSerializer(Body):
+    size = serializers.FloatField(default=0.1, help_text="A share below 1, or a number of rows.")
+    seed = serializers.IntegerField(
+        min_value=0, max_value=2**63 - 1, default=0, help_text="The same seed gives the same split."
+    )
+    columns = _columns()
+
+
+class SplitSerializer(serializers.Serializer[Dataset]):
+    id = serializers.IntegerField(help_text="The training dataset's.")
+    training = DatasetSerializer(source="*")
+    held_out = DatasetSerializer()
+
+
+class PreviewSettingsSerializer(Body):
+    model = serializers.CharField(max_length=500, help_text="A hub name, or a folder on the worker.")
+    max_tokens = serializers.IntegerField(
+        min_value=1,
+        max_value=1_000_000,
+        default=Sampling().max_tokens,
+        help_text="The room that a reply needs.",
+    )
+    context_length = serializers.IntegerField(
+        min_value=2,
+        max_value=10**9,
+        required=False,
+        allow_null=True,
+        help_text="The model's own, unless set.",
+    )
+
+
+class NewPromptPreviewSerializer(PreviewSettingsSerializer):
+    environment = id_field(Environment.objects.all())
+
+
+LENGTHS = _object(
+    rows=INTEGER,
+    measured={**INTEGER, "description": "Below `rows` if time ran out. The counts are of these."},
+    tokens={**_object(min=INTEGER, median=INTEGER, p95=INTEGER, max=INTEGER), "type": ["object", "null"]},
+    histogram=_array(_object(**{"from": INTEGER, "to": INTEGER, "rows": INTEGER})),
+    too_long={**INTEGER, "description": "Prompts that leave no room for one token."},
+    too_long_rows=_array(INTEGER),
+    cramped={**INTEGER, "description": "Other prompts that leave less than `max_tokens`."},
+    failed={**INTEGER, "description": "Rows that cannot be rendered."},
+    failures=_array(_object(task=INTEGER, error={"type": "string"})),
+    examples=_array(_object(which={"type": "string"}, task=INTEGER, tokens=INTEGER, text={"type": "string"})),
+) | {"type": ["object", "null"]}
+
+
+class PromptPreviewSerializer(serializers.ModelSerializer[PromptPreview]):
+    environment = serializers.IntegerField(source="revision.environment_id")
+    revision = serializers.IntegerField(source="revision.number")
+    result = json_field(
+        _object(context_length=INTEGER, training=LENGTHS, held_out=LENGTHS),
+        help_text="Empty until it has succeeded.",
+    )
+
+    class Meta:
+        model = PromptPreview
+        fields = [
+            "id",
+            "environment",
+            "revision",
+            "model",
+            "max_tokens",
+            "context_length",
+            "result",
+            *JOB_FIELDS,
+        ]

@@ -1,0 +1,132 @@
+"""The pages that import a dataset from the hub, show its duplicates, and split it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.views.decorators.cache import never_cache
+
+from rollouts.errors import InvalidInput
+from webapp.environments.data_jobs import default_import_name, start_hub_import
+from webapp.environments.duplicates import Match, Repeats
+from webapp.environments.fingerprints import asked_columns
+from webapp.environments.models import Dataset, HubImport
+from webapp.environments.plain_form import PlainForm, checked
+from webapp.environments.serializers.data import (
+    ComparisonSerializer,
+    NewHubImportSerializer,
+    NewSplitSerializer,
+)
+from webapp.environments.subsets import copy_without, split_dataset
+from webapp.errors import Conflict
+from webapp.jobs.models import Status
+from webapp.pages.responses import paged, render_page, user_of
+from webapp.projects.choice import ProjectChoice
+
+SHOWN_ROWS = 4
+IMPORT_LABELS = {
+    "repository": "Dataset",
+    "config": "Config",
+    "split": "Split",
+    "revision": "Revision",
+    "max_rows": "Row limit",
+    "name": "Name",
+}
+
+
+def start_import(request: HttpRequest) -> HttpResponse:
+    form = _import_form(request.POST, request.POST.get("project", ""))
+    if request.method == "POST":
+        try:
+            return redirect("pages:hub-import", start_hub_import(**form.values(), user=user_of(request)).pk)
+        except InvalidInput as error:
+            form.add_problems(error)
+    return render_page(request, "datasets/import.html", {"form": form}, status=form.status)
+
+
+@never_cache
+def follow_import(request: HttpRequest, pk: int) -> HttpResponse:
+    job = get_object_or_404(HubImport, pk=pk)
+    if job.status == Status.SUCCEEDED and job.dataset_id:
+        return redirect("pages:dataset", job.dataset_id)
+    typed = {name: getattr(job, name) for name in IMPORT_LABELS}
+    if job.name == default_import_name(job.repository, job.config, job.split):
+        del typed["name"]  # So that it follows a corrected config or split.
+    form = _import_form(typed, str(job.project_id))
+    return render_page(request, "datasets/import.html", {"form": form, "job": job})
+
+
+def _import_form(typed: Mapping[str, Any], project: str) -> PlainForm:
+    form, choice = PlainForm(NewHubImportSerializer, typed, **IMPORT_LABELS), ProjectChoice(project)
+    if choice.is_needed or project:
+        form.inputs["project"] = choice.input
+    return form
+
+
+def split(request: HttpRequest, pk: int) -> HttpResponse:
+    dataset = get_object_or_404(Dataset, pk=pk)
+    form = PlainForm(NewSplitSerializer, request.POST, size="Held out", seed="Seed")
+    columns = request.POST.getlist("columns")
+    if request.method == "POST":
+        try:
+            training = split_dataset(dataset, **form.values(columns=columns), user=user_of(request))
+        except InvalidInput as error:
+            form.add_problems(error)
+        else:
+            held_out = dataset.row_count - training.row_count
+            messages.success(request, f"Made two datasets: this one to train on, and {held_out:,} held out.")
+            return redirect("pages:dataset", training.pk)
+    context = {"dataset": dataset, "form": form, "columns": columns or asked_columns(dataset.columns)}
+    return render_page(request, "datasets/split.html", context, status=form.status)
+
+
+def duplicates(request: HttpRequest, pk: int) -> HttpResponse:
+    """The query says what is compared, and a POST to it makes a copy without those rows."""
+    dataset = get_object_or_404(Dataset, pk=pk)
+    columns, other = request.GET.getlist("columns"), request.GET.get("other") or None
+    others = Dataset.objects.filter(project=dataset.project_id, discovered=False).exclude(pk=pk)
+    context: dict[str, Any] = {"dataset": dataset, "others": others.order_by("-id"), "other": other}
+    try:
+        repeats = Repeats(dataset, **checked(ComparisonSerializer, {"columns": columns, "other": other}))
+    except InvalidInput as error:
+        context |= {"problems": error.problems.values(), "columns": columns}
+        return render_page(request, "datasets/duplicates.html", context, status=400)
+    if request.method == "POST":
+        try:
+            copy = copy_without(repeats, user=user_of(request))
+        except Conflict as error:
+            context["problems"] = [str(error)]
+        else:
+            messages.success(request, f"Made this copy, without {repeats.row_count:,} of the rows.")
+            return redirect("pages:dataset", copy.pk)
+    page = paged(request, range(repeats.task_count))
+    matches = repeats.matches(max(0, page.start_index() - 1), page.end_index())
+    context |= {"repeats": repeats, "columns": repeats.columns, "page": page, "sets": _sets(repeats, matches)}
+    return render_page(
+        request, "datasets/duplicates.html", context, status=409 if "problems" in context else 200
+    )
+
+
+def _sets(repeats: Repeats, matches: list[Match]) -> list[dict[str, Any]]:
+    """The first few rows of each match, from both datasets."""
+    own = _cells(repeats.dataset, repeats.dataset, [match.rows for match in matches])
+    others = _cells(repeats.other, repeats.dataset, [match.other_rows for match in matches])
+    sets = []
+    for match in matches:
+        rows = [(repeats.dataset, index, own[index]) for index in match.rows[:SHOWN_ROWS]]
+        if repeats.other:
+            rows += [(repeats.other, index, others[index]) for index in match.other_rows[:SHOWN_ROWS]]
+        sets.append({"rows": rows, "more": match.count + match.other_count - len(rows)})
+    return sets
+
+
+def _cells(source: Dataset | None, shown: Dataset, indices: list[list[int]]) -> dict[int, list[Any]]:
+    """Rows of `source` by index, under the columns of `shown`."""
+    if source is None:
+        return {}
+    spellings = {name.casefold(): name for name in source.columns}
+    columns = [name if name in source.columns else spellings.get(name.casefold()) for name in shown.columns]
+    tasks = source.tasks.filter(index__in=[index for each in indices for index in each[:SHOWN_ROWS]])
+    return {task.index: [task.data.get(column) for column in columns] for task in tasks}

@@ -1,0 +1,44 @@
+"""What a preflight's subprocess does."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Any
+
+from rollouts.collection.mixture import Source
+from rollouts.environment import EnvironmentSpec
+from trainer.config import RunConfig
+from trainer.preflight.report import Check
+from trainer.preflight.run import preflight
+from webapp.execution.kinds.run import share_the_machine, unless_terminated
+from webapp.execution.secrets import Secrets, redactor_of
+from webapp.execution.sources import tasks_of
+from webapp.jobs.database_thread import in_database_thread
+from webapp.jobs.lease import Lease
+from webapp.launching.models import Preflight
+
+
+def perform(lease: Lease[Any], secrets: Secrets) -> bool:
+    job = Preflight.objects.get(pk=lease.job_id)
+    share_the_machine(job)
+    config, sources = RunConfig.model_validate(job.config), _sources(job, secrets)
+    update, redact = in_database_thread(lease.update), redactor_of(secrets)
+
+    async def show(phase: str, checks: list[Check], notices: list[str]) -> None:
+        await update(
+            phase=phase, checks=redact([asdict(each) for each in checks]), notices=redact(notices[:])
+        )
+
+    async def examine() -> None:
+        await preflight(config, sources, job.weights_folder, show)
+
+    return asyncio.run(unless_terminated(examine()))
+
+
+def _sources(job: Preflight, secrets: Secrets) -> list[Source]:
+    sources = []
+    for tried, own_secrets in zip(job.environments.all(), secrets, strict=True):
+        revision = tried.revision
+        spec = EnvironmentSpec.model_validate(revision.spec)
+        tasks, held_out = tasks_of(revision.dataset, spec), tasks_of(revision.eval_dataset, spec)
+        sources.append(Source(revision.environment.name, spec, tasks, held_out, tried.weight, own_secrets))
+    return sources

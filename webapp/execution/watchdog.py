@@ -1,0 +1,182 @@
+"""Notices that a job has stopped moving, although its lease is renewed. It runs in the worker, outside the job.
+
+A learner and its separate collectors wait for each other. Such a collector is never taken for stalled while it has
+nothing to play, and the learner not while any collector moves. So a run that stands still is noticed exactly once.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from webapp.bench.models import Rescore
+from webapp.execution.heartbeat import DUMP_SIGNAL, Pulse
+from webapp.execution.sessions import members_of
+from webapp.jobs.models import Job, Status
+from webapp.pages.display import duration
+from webapp.runs.models import Export, Part, Run
+
+USUAL_PATIENCE_SECONDS = 45 * 60
+"""For the jobs that have neither a setting for it nor a deadline."""
+QUIET_SECONDS = 120
+"""After this long, or half its patience, the run's page says what it awaits."""
+ANSWER_SECONDS = 10
+MOST_NAMED = 8
+
+
+def patience_of(job: Job) -> float | None:
+    """How many seconds it may stand still. A learner's further nodes are watched through its first."""
+    if isinstance(job, Part):
+        return patience_of(job.run) if job.role == Part.Role.COLLECTOR else None
+    if isinstance(job, Run):
+        return minutes * 60 if (minutes := job.config["stall_minutes"]) else None
+    return USUAL_PATIENCE_SECONDS if isinstance(job, Export | Rescore) else None
+
+
+def stacks_path(job: Job, attempt: int) -> Path:
+    return job.folder / f"attempt-{attempt}-stacks.log"
+
+
+def standstill_path(job: Job) -> Path:
+    """It exists while the job has been quiet for long, and says what it awaits."""
+    return job.folder / f"attempt-{job.attempt}-standstill.txt"
+
+
+class Watchdog:
+    def __init__(self, job: Job, redact: Callable[[str], str]) -> None:
+        self._job, self._redact, self.patience = job, redact, patience_of(job)
+        self._pulses, far_end = (each.detach() for each in socket.socketpair())
+        self._dumps, dumps = (
+            os.pipe()
+        )  # Threads are dumped a word at a time, of which a socket holds too few.
+        for own in (self._pulses, self._dumps):
+            os.set_blocking(own, False)
+        self.descriptors = far_end, dumps
+        """For `pulse.start` in the subprocess."""
+        self._unread, self._pulse = b"", Pulse()
+        self._cause, self._threads, self._tasks = "", b"", ""
+        self._moved_at = self._heard_at = self._polled_at = self._asked_at = time.monotonic()
+        self._phase, self._collectors_sign, self._told = job.phase, 0, ""
+
+    def close(self) -> None:
+        for each in (self._pulses, self._dumps, *self.descriptors):
+            os.close(each)
+        self._tell("")
+
+    def check(self, leader: int) -> str | None:
+        """Says what a stalled job awaits, once its stacks are stored. It never blocks, so the lease is kept."""
+        self._listen()
+        if not self._cause and (cause := self._stall()):
+            self._cause, self._asked_at = cause, time.monotonic()
+            os.kill(leader, DUMP_SIGNAL)
+            os.write(self._pulses, b"?")
+        self._threads += (more := _drain(self._dumps))
+        has_all = self._tasks and self._threads and not more
+        if not self._cause or not (has_all or time.monotonic() > self._asked_at + ANSWER_SECONDS):
+            return None
+        return self.conclude(leader)
+
+    def conclude(self, leader: int) -> str:
+        """Stores what it has of a stall, if there was one. The job may have ended before it gave all."""
+        if self._cause:
+            self._store_stacks(leader)
+        return self._cause
+
+    def _stall(self) -> str | None:
+        if not self.patience:
+            return None
+        now = time.monotonic()
+        self._job.refresh_from_db(fields=["phase"])
+        if self._job.phase != self._phase:
+            self._phase, self._moved_at = self._job.phase, now
+        patience = self.patience
+        if now - self._polled_at < min(patience, QUIET_SECONDS) and not self._pulse.awaited:
+            if isinstance(self._job, Part):
+                self._moved_at = max(self._moved_at, self._polled_at)
+            elif isinstance(self._job, Run) and self._job.is_separate:
+                self._follow_collectors(self._job)
+                patience *= 2  # A collector that is stuck is replaced first, which costs no step.
+        quiet = now - self._moved_at
+        self._tell(self._awaited() if quiet > min(patience / 2, QUIET_SECONDS) else "")
+        if quiet <= patience:
+            return None
+        return f"Nothing moved for {duration(patience)}. {self._awaited()} Its stacks are among its logs."
+
+    def _store_stacks(self, leader: int) -> None:
+        self._threads += _drain(self._dumps)
+        sections = {
+            "Threads": self._threads.decode(errors="replace") or "The process did not answer.",
+            "Asyncio tasks": self._tasks or "The interpreter did not answer.",
+            "Processes": "\n".join(_describe(each) for each in members_of(leader)),
+        }
+        text = "\n\n".join(
+            [self._cause, *(f"== {title} ==\n{body.strip()}" for title, body in sections.items())]
+        )
+        with contextlib.suppress(OSError):  # A full disk must not save it from its restart.
+            stacks_path(self._job, self._job.attempt).write_text(self._redact(text) + "\n", errors="replace")
+
+    def _listen(self) -> None:
+        *lines, self._unread = (self._unread + _drain(self._pulses)).split(b"\n")
+        now, before = time.monotonic(), self._pulse
+        for line in lines:
+            self._pulse, self._heard_at = Pulse(**json.loads(line)), now
+            if self._pulse.tasks is not None:
+                self._tasks = self._pulse.tasks or "It has none."
+        if self._pulse.polls != before.polls:
+            self._polled_at = now
+        if self._pulse.moves != before.moves:
+            self._moved_at = now
+            if isinstance(self._job, Part):
+                with contextlib.suppress(OSError):
+                    _collectors_sign(self._job.run).touch()
+
+    def _follow_collectors(self, run: Run) -> None:
+        """Only a change of the file's time counts, so machines need not agree on the time of day."""
+        before = self._collectors_sign
+        with contextlib.suppress(OSError):
+            self._collectors_sign = _collectors_sign(run).stat().st_mtime_ns
+        at_work = run.parts.filter(role=Part.Role.COLLECTOR, status=Status.RUNNING, run_attempt=run.attempt)
+        if self._collectors_sign != before or not at_work.exists():  # The scheduler bounds a wait for one.
+            self._moved_at = time.monotonic()
+
+    def _awaited(self) -> str:
+        named = [what + f" ({count} times)" * (count > 1) for what, count in self._pulse.awaited.items()]
+        # Tools, rewards and the engine explain more than the rollouts that wait for them.
+        named.sort(key=lambda what: what.startswith("a rollout"))
+        named[MOST_NAMED:] = [f"{len(named) - MOST_NAMED} more"] * (len(named) > MOST_NAMED)
+        text = f"Its phase is '{self._phase}'" + (f", and it awaits {', '.join(named)}." if named else ".")
+        if time.monotonic() - self._heard_at > min(ANSWER_SECONDS, (self.patience or 0) / 2):
+            text += " Its process does not answer: it is frozen, or native code holds the interpreter's lock."
+        return self._redact(text)
+
+    def _tell(self, text: str) -> None:
+        if text != self._told:
+            with contextlib.suppress(OSError):
+                path, self._told = standstill_path(self._job), text
+                path.write_text(text, errors="replace") if text else path.unlink()
+
+
+def _collectors_sign(run: Run) -> Path:
+    return run.folder / "parts" / "moved"
+
+
+def _drain(descriptor: int) -> bytes:
+    pieces = []
+    with contextlib.suppress(BlockingIOError):
+        while piece := os.read(descriptor, 2**16):
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
+def _describe(process: psutil.Process) -> str:
+    try:
+        return (
+            f"{process.pid} {process.name()}: {process.status()}, {process.memory_info().rss / 1e6:,.0f} MB"
+        )
+    except psutil.Error:
+        return f"{process.pid}: gone"
