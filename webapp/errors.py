@@ -17,3 +17,7 @@ def checked_name(name: str) -> str:
     if len(name) > MAX_NAME_LENGTH:
         raise InvalidInput({"name": f"A name has at most {MAX_NAME_LENGTH} characters."})
     return storable(name)
+
+
+class NeedsCodePermission(InvalidInput):
+    """The fields are valid, and this user may not write them."""

@@ -92,7 +92,7 @@ class Player:
         began = time.monotonic()
         try:
             async with asyncio.timeout(self.spec.rollout_timeout) as deadline:
-                with awaiting(f"a rollout of task {task.index}"):
+                with awaiting(f"a rollout of task {task.index}", waits_for_others=True):
                     outcome = await self.provider.play(task, policy)
         except TimeoutError:
             if not deadline.expired():

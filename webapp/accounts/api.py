@@ -7,9 +7,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from webapp.accounts.models import ApiToken
-from webapp.accounts.services import MAX_TOKEN_DAYS, TOKEN_DAYS, create_token, revoke_token
+from webapp.accounts.services import MAX_TOKEN_DAYS, TOKEN_DAYS
 from webapp.api.serializers import Body, name_field
-from webapp.api.views import Records
+from webapp.projects.api_base import Records
+from webapp.projects.credentials import create_own_token, revoke_token
 
 
 class TokenOrderSerializer(Body):
@@ -50,5 +51,5 @@ class Tokens(mixins.ListModelMixin, mixins.DestroyModelMixin, Records):
     @extend_schema(request=TokenOrderSerializer, responses={201: NewTokenSerializer})
     def create(self, request: Request) -> Response:
         parent = request.auth if isinstance(request.auth, ApiToken) else None
-        token, secret = create_token(self.user, **self.body(TokenOrderSerializer), parent=parent)
+        token, secret = create_own_token(self.user, **self.body(TokenOrderSerializer), parent=parent)
         return Response({**TokenSerializer(token).data, "token": secret}, 201)

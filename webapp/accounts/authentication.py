@@ -1,3 +1,6 @@
+from typing import cast
+
+from django.http import HttpRequest
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed
 from rest_framework.request import Request
@@ -24,3 +27,8 @@ class BearerAuthentication(BaseAuthentication):
 
     def authenticate_header(self, request: Request) -> str:
         return "Bearer"
+
+
+def user_of(request: HttpRequest) -> User:
+    """The login middleware lets no anonymous request reach a page."""
+    return cast(User, request.user)

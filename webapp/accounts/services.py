@@ -12,7 +12,6 @@ from django.utils import timezone
 from rollouts.errors import InvalidInput
 from webapp.accounts.models import ApiToken, SignInLink, User
 from webapp.errors import checked_name
-from webapp.projects import audit
 
 SIGN_IN_LINK_LIFETIME = timedelta(hours=24)
 TOKEN_DAYS = 90
@@ -38,16 +37,7 @@ def create_token(
     if parent:
         expires_at = min(expires_at, parent.expires_at)
     token = user.tokens.create(name=checked_name(name), digest=_digest(secret), expires_at=expires_at)
-    audit.note("create", token)
     return token, secret
-
-
-def revoke_token(user: User, token_id: int) -> bool:
-    """False if the user has no such token."""
-    if token := user.tokens.filter(pk=token_id).first():
-        audit.note("revoke", token)
-        token.delete()
-    return token is not None
 
 
 def valid_token(secret: str) -> ApiToken | None:

@@ -16,10 +16,11 @@ from django.views.decorators.http import require_GET, require_POST
 
 from rollouts.errors import InvalidInput
 from webapp.accounts import services, signing_in
+from webapp.accounts.authentication import user_of
 from webapp.accounts.models import User
-from webapp.pages.responses import render_page, user_of, whole_number
+from webapp.pages.responses import render_page, whole_number
 from webapp.pages.schema_forms import Input, Option
-from webapp.projects import audit
+from webapp.projects import audit, credentials
 
 TOKEN_LIFETIMES = [Option(str(days), f"{days} days") for days in (7, 30, services.TOKEN_DAYS, 365)]
 
@@ -75,7 +76,7 @@ def set_password(request: HttpRequest) -> HttpResponse:
 def create_token(request: HttpRequest) -> HttpResponse:
     name, days = request.POST.get("name", ""), request.POST.get("days") or str(services.TOKEN_DAYS)
     try:
-        _, secret = services.create_token(user_of(request), name, whole_number(days) or 0)
+        _, secret = credentials.create_own_token(user_of(request), name, whole_number(days) or 0)
     except InvalidInput as error:
         return _account_page(request, status=400, token_inputs=_token_inputs(name, days, error.problems))
     # Shown at once, since a redirect would have to keep the secret somewhere.
@@ -84,7 +85,7 @@ def create_token(request: HttpRequest) -> HttpResponse:
 
 @require_POST
 def revoke_token(request: HttpRequest, pk: int) -> HttpResponse:
-    if not services.revoke_token(user_of(request), pk):
+    if not credentials.revoke_token(user_of(request), pk):
         raise Http404
     messages.success(request, "The token is revoked.")
     return redirect("pages:account")

@@ -11,8 +11,7 @@ from rest_framework.views import exception_handler
 
 from rollouts.errors import InvalidInput, TooLarge
 from webapp.api.body_limit import too_large
-from webapp.errors import Conflict
-from webapp.projects.code import NeedsCodePermission
+from webapp.errors import Conflict, NeedsCodePermission
 
 WHOLE_BODY = "body"
 STATUSES = {TooLarge: 413, NeedsCodePermission: 403, InvalidInput: 400}

@@ -1,15 +1,13 @@
 """The base of every request body, and the fields that several of them share."""
 
 import difflib
-from typing import Any, cast
+from typing import Any
 
-from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from rollouts.errors import InvalidInput
 from webapp.errors import MAX_NAME_LENGTH
-from webapp.projects.scope import require_role, visible
 
 JOB_FIELDS = ["status", "phase", "error", "created_by", "created_at", "started_at", "ended_at"]
 
@@ -30,26 +28,6 @@ class Body(serializers.Serializer[Any]):
 
 def name_field() -> serializers.CharField:
     return serializers.CharField(max_length=MAX_NAME_LENGTH)
-
-
-class IdField(serializers.PrimaryKeyRelatedField[Any]):
-    """A record of another project is refused in the same words as one that does not exist."""
-
-    def get_queryset(self) -> QuerySet[Any]:
-        return visible(cast(QuerySet[Any], self.queryset))
-
-    def to_internal_value(self, data: Any) -> Any:
-        require_role(record := super().to_internal_value(data))
-        return record
-
-
-def id_field(records: QuerySet[Any], **options: Any) -> "serializers.PrimaryKeyRelatedField[Any]":
-    return IdField(
-        queryset=records,
-        pk_field=serializers.IntegerField(),
-        error_messages={"does_not_exist": f"There is no {records.model._meta.verbose_name} {{pk_value}}."},
-        **options,
-    )
 
 
 def json_field(schema: dict[str, Any], **options: Any) -> serializers.JSONField:

@@ -9,7 +9,6 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from webapp.api.filters import WholeNumber
-from webapp.api.views import Records
 from webapp.automation.models import Delivery, LaunchKey, Webhook
 from webapp.automation.serializers import (
     DeliverySerializer,
@@ -18,6 +17,7 @@ from webapp.automation.serializers import (
     WebhookWithSecretSerializer,
 )
 from webapp.automation.webhooks import services
+from webapp.projects.api_base import Records
 
 
 class LaunchKeyFilters(django_filters.FilterSet):

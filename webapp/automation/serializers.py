@@ -4,8 +4,9 @@ from typing import Any
 from rest_framework import serializers
 
 from webapp.accounts.models import Project
-from webapp.api.serializers import Body, id_field, name_field
+from webapp.api.serializers import Body, name_field
 from webapp.automation.models import Delivery, LaunchKey, Topic
+from webapp.projects.api_base import id_field
 
 
 class LaunchKeySerializer(serializers.ModelSerializer[LaunchKey]):

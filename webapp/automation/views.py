@@ -12,11 +12,12 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.authentication import user_of
 from webapp.automation.forms import WebhookForm
 from webapp.automation.models import Delivery, Webhook
 from webapp.automation.webhooks import services
 from webapp.errors import Conflict
-from webapp.pages.responses import paged, render_page, user_of
+from webapp.pages.responses import paged, render_page
 from webapp.projects.scope import visible
 
 

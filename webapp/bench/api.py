@@ -7,8 +7,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from webapp.accounts.authentication import user_of
 from webapp.api.filters import WholeNumber
-from webapp.api.views import ListWithin, Records
+from webapp.api.generics import ListWithin
 from webapp.bench import serializers
 from webapp.bench.comparison import summary_of
 from webapp.bench.lineage import lineage_of
@@ -16,7 +17,7 @@ from webapp.bench.models import Rescore, RescoredGroup, Trial
 from webapp.bench.repair import fork_checkpoint, start_rescore, stop_rescore
 from webapp.bench.trials import start_trial
 from webapp.launching.outline import without_defaults
-from webapp.pages.responses import user_of
+from webapp.projects.api_base import Records
 from webapp.runs.models import Checkpoint, Run
 from webapp.runs.serializers import RunSerializer
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from django.db.models import QuerySet
 
 from webapp.bench.models import Fork
-from webapp.projects.code import checkpoint_at
 from webapp.runs.models import Run
 
 MAX_ANCESTORS = 20
@@ -47,9 +46,3 @@ def _relatives(forks: QuerySet[Fork], side: str) -> list[Relative]:
     fields = [side, f"{side}__name", f"{side}__status", "checkpoint", "checkpoint__step"]
     fields.append(f"{side}__environments__revision__number")
     return [Relative(*row) for row in rows.values_list(*fields)[:MAX_FORKS]]
-
-
-def note_origin(run: Run) -> None:
-    """A run whose model is a checkpoint's folder is a fork, however it was launched."""
-    if checkpoint := checkpoint_at(run.config["model"], run.project_id):
-        Fork.objects.create(run=run, checkpoint=checkpoint)

@@ -29,7 +29,6 @@ class Trial(Job):
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
 
-    work = "webapp.execution.kinds.trial"
     deadline_seconds: ClassVar[float] = 300
 
     def __str__(self) -> str:
@@ -48,9 +47,6 @@ class Trial(Job):
     def secrets(self) -> list[dict[str, str]]:
         return [self.environment.secret_values()]
 
-    def announce(self) -> None:
-        """Its viewers poll."""
-
 
 class Rescore(Job):
     """Scores a run's stored rollouts with another revision's rewards. The run's own records never change."""
@@ -66,8 +62,6 @@ class Rescore(Job):
     groups_done = models.PositiveIntegerField(default=0)
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
-
-    work = "webapp.execution.kinds.rescore"
 
     def __str__(self) -> str:
         return f"Rescore {self.pk}"
@@ -86,9 +80,6 @@ class Rescore(Job):
 
     def secrets(self) -> list[dict[str, str]]:
         return [self.revision.environment.secret_values()]
-
-    def announce(self) -> None:
-        """Its viewers poll."""
 
     def stored_groups(self) -> models.QuerySet[Group]:
         """Those of its steps, and of the evaluations at them."""

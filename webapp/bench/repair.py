@@ -11,10 +11,10 @@ from rollouts.errors import InvalidInput
 from webapp.accounts.models import User
 from webapp.bench.models import Rescore
 from webapp.bench.trials import check_fit
+from webapp.environments.code import check_replay
 from webapp.environments.models import Environment, Revision
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.dispatch import WAITING
-from webapp.projects.code import check_replay
 from webapp.runs.mixing import Share
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
 from webapp.runs.services import launch_training

@@ -3,10 +3,11 @@ from typing import Any
 from rest_framework import serializers
 
 from webapp.api.schema import settings_schemas
-from webapp.api.serializers import JOB_FIELDS, Body, id_field, json_field
+from webapp.api.serializers import JOB_FIELDS, Body, json_field
 from webapp.bench.models import Rescore, RescoredGroup, Trial
 from webapp.environments.models import Environment
 from webapp.errors import MAX_NAME_LENGTH
+from webapp.projects.api_base import id_field
 from webapp.runs.models import Run
 
 

@@ -13,11 +13,12 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput, TooLarge
 from webapp.accounts.models import User
 from webapp.bench.models import Trial
+from webapp.environments.code import check_replay, has_own_rewards
 from webapp.environments.models import Dataset, Environment
 from webapp.environments.services import Draft, draft_of, revise_environment
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ENDED
-from webapp.projects.code import check_replay, has_own_rewards, require_code_permission
+from webapp.projects.code import require_code_permission
 from webapp.runs.models import Run, RunEnvironment
 from webapp.workers.scheduler import schedule_soon
 

@@ -15,8 +15,8 @@ from webapp.environments.models import (
     Secret,
     Task,
 )
+from webapp.pages.display import as_text
 from webapp.projects.admin_base import EvidenceAdmin
-from webapp.trajectories.reading import as_text
 
 
 @admin.register(Dataset)

@@ -1,3 +1,4 @@
+from datetime import timedelta
 from pathlib import Path
 from typing import ClassVar
 
@@ -7,7 +8,7 @@ from django.db import models
 from webapp.accounts.models import ProjectRecord, User
 from webapp.environments.encryption import unseal
 from webapp.fields import ExactJSONField, SafeTextField
-from webapp.jobs.models import Job
+from webapp.jobs.models import LOGS_KEPT, Job
 from webapp.jobs.needs import CONTROL, Need
 
 
@@ -122,8 +123,8 @@ class ConnectionTest(ProjectRecord, Job):
     notices = ExactJSONField(default=list, help_text="What a run's page would show.")
     result = ExactJSONField(default=dict, help_text="What it found, once it has succeeded.")
 
-    work = "webapp.execution.kinds.connection_test"
     deadline_seconds: ClassVar[float] = 300
+    record_kept = timedelta(days=1)
 
     @property
     def folder(self) -> Path:
@@ -134,9 +135,6 @@ class ConnectionTest(ProjectRecord, Job):
 
     def secrets(self) -> list[dict[str, str]]:
         return [{name: unseal(sealed, f"Secret {name}") for name, sealed in self.sealed_secrets.items()}]
-
-    def announce(self) -> None:
-        """Its viewers poll."""
 
     def tidy_up(self) -> None:
         if self.has_ended:
@@ -178,8 +176,8 @@ class HubImport(ProjectRecord, Job):
         help_text="Null until it is stored.",
     )
 
-    work = "webapp.execution.kinds.hub_import"
     deadline_seconds: ClassVar[float] = 900
+    logs_kept = LOGS_KEPT
 
     @property
     def folder(self) -> Path:
@@ -187,9 +185,6 @@ class HubImport(ProjectRecord, Job):
 
     def need(self) -> Need:
         return CONTROL
-
-    def announce(self) -> None:
-        """Its viewers poll."""
 
 
 class PromptPreview(ProjectRecord, Job):
@@ -201,8 +196,8 @@ class PromptPreview(ProjectRecord, Job):
     context_length = models.PositiveIntegerField(null=True, blank=True, help_text="Null for the model's own.")
     result = ExactJSONField(default=dict, help_text="What it found, once it has succeeded.")
 
-    work = "webapp.execution.kinds.prompt_preview"
     deadline_seconds: ClassVar[float] = 300
+    logs_kept = LOGS_KEPT
 
     @property
     def folder(self) -> Path:
@@ -213,6 +208,3 @@ class PromptPreview(ProjectRecord, Job):
 
     def secrets(self) -> list[dict[str, str]]:
         return [self.revision.environment.secret_values()]
-
-    def announce(self) -> None:
-        """Its viewers poll."""

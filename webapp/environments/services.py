@@ -12,13 +12,14 @@ from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.schema import parse
 from rollouts.types import Row
 from webapp.accounts.models import Project, User
+from webapp.environments.code import check_environment
 from webapp.environments.encryption import seal
 from webapp.environments.fingerprints import asked_columns, fingerprints
 from webapp.environments.models import ConnectionTest, Dataset, Environment, Revision, Secret, Task
 from webapp.errors import MAX_NAME_LENGTH, checked_name
 from webapp.jobs.dispatch import WAITING
 from webapp.projects import audit
-from webapp.projects.code import check_environment, require_code_permission
+from webapp.projects.code import require_code_permission
 from webapp.projects.services import usual_project
 from webapp.run_files.secrets import MAX_SECRETS, checked_secrets
 from webapp.tables import read_table

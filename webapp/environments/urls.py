@@ -2,22 +2,39 @@ from django.urls import path
 from rest_framework.routers import SimpleRouter
 
 from webapp.environments.api import data as data_api
-from webapp.environments.views import data, previews
+from webapp.environments.api import records as records_api
+from webapp.environments.views import connection_tests, data, previews, records
 
 pages = [
+    path("datasets/", records.dataset_list, name="datasets"),
+    path("datasets/new/", records.upload, name="upload"),
+    path("datasets/<int:pk>/", records.dataset_detail, name="dataset"),
     path("datasets/import/", data.start_import, name="hub-import-new"),
     path("datasets/imports/<int:pk>/", data.follow_import, name="hub-import"),
     path("datasets/<int:pk>/duplicates/", data.duplicates, name="dataset-duplicates"),
     path("datasets/<int:pk>/split/", data.split, name="dataset-split"),
+    path("environments/", records.environment_list, name="environments"),
+    path("environments/new/", records.edit_environment, name="environment-new"),
+    path("environments/<int:pk>/", records.environment_detail, name="environment"),
+    path("environments/<int:pk>/edit/", records.edit_environment, name="environment-edit"),
+    path("environments/new/test/", connection_tests.of_form, name="environment-new-test"),
+    path("environments/<int:pk>/edit/test/", connection_tests.of_form, name="environment-edit-test"),
+    path("environments/<int:pk>/test/", connection_tests.of_saved, name="environment-test"),
+    path("connection-tests/<int:pk>/", connection_tests.progress, name="connection-test"),
     path("environments/<int:pk>/preview/", previews.preview, name="environment-preview"),
 ]
 
 router = SimpleRouter(use_regex_path=False)
+router.register("datasets", records_api.Datasets)
+router.register("environments", records_api.Environments)
+router.register("connection-tests", records_api.ConnectionTests)
 router.register("hub-imports", data_api.HubImports)
 router.register("prompt-previews", data_api.PromptPreviews)
 
 api = [
     *router.urls,
+    path("datasets/<int:pk>/rows/", records_api.Rows.as_view(), name="dataset-rows"),
+    path("environments/<int:pk>/revisions/", records_api.Revisions.as_view(), name="environment-revisions"),
     path("datasets/<int:pk>/duplicates/", data_api.DatasetActions.as_view({"get": "duplicates"})),
     path("datasets/<int:pk>/deduplicate/", data_api.DatasetActions.as_view({"post": "deduplicate"})),
     path("datasets/<int:pk>/split/", data_api.DatasetActions.as_view({"post": "split"})),

@@ -1,7 +1,6 @@
 """The subprocess of one attempt: `python -m webapp.execution.child MODEL ID ATTEMPT`."""
 
 import contextlib
-import importlib
 import os
 import select
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 
 import django
 
-from webapp.execution import heartbeat
+from webapp.execution import heartbeat, kinds
 from webapp.execution.sessions import kill_session
 
 CHECKS_A_LEASE = 6
@@ -32,8 +31,7 @@ def main(model: str, job_id: str, attempt: str) -> int:
     lease = Lease(apps.get_model(model), int(job_id), int(attempt))
     threading.Thread(target=_end_when_abandoned, args=[lease], daemon=True).start()
     try:
-        perform = importlib.import_module(lease.model.work).perform
-        return 0 if perform(lease, secrets) else EXIT_INTERRUPTED
+        return 0 if kinds.module_of(lease.model).perform(lease, secrets) else EXIT_INTERRUPTED
     except Exception as error:
         traceback.print_exc()
         # An error on record means that the job fails, where an outage should only restart it.

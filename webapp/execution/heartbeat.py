@@ -36,7 +36,6 @@ class Pulse:
     moves: int = 0
     polls: int = 0
     awaited: dict[str, int] = field(default_factory=dict)
-    """How many there are of each thing, the oldest first."""
     tasks: str | None = None
     """The stacks of its asyncio tasks, if they were asked for."""
 
@@ -59,7 +58,7 @@ def _report(watchdog: socket.socket) -> None:
                 return
             if (effort := Effort.now()).exceeds(before):
                 moved()
-            before, awaited = effort, dict(Counter(progress.awaited.copy().values()))
+            before, awaited = effort, progress.counts()
             pulse = Pulse(progress.moves, progress.polls, awaited, _tasks() if is_asked else None)
             watchdog.sendall(json.dumps(asdict(pulse)).encode() + b"\n")
 

@@ -1,8 +1,7 @@
 """What becomes of a job whose attempt has ended before its work did. The caller holds the job's row."""
 
-from webapp.jobs.lease import release
 from webapp.jobs.models import Job, Status
-from webapp.runs.models import Run
+from webapp.workers.release import release
 
 
 def wind_down(job: Job) -> None:
@@ -16,26 +15,14 @@ def wind_down(job: Job) -> None:
 
 
 def restart_or_fail(job: Job, cause: str) -> None:
-    """For an attempt that ended abnormally. Only runs restart: a run replaces its parts, and a user other jobs."""
+    """For an attempt that ended abnormally."""
     asked, cause = job.asked_for(), job.error or cause
     if job.error and asked != Status.QUEUED:  # It said why it failed, and would only fail so again.
         release(job, Status.FAILED, error=cause)
     elif asked == Status.STOPPED:
         release(job, Status.STOPPED)
-    elif not isinstance(job, Run):
-        release(job, Status.FAILED, error=cause)
-    elif asked != Status.PAUSED and job.restarts >= job.config["max_restarts"]:
-        release(job, Status.FAILED, error=_given_up(job, cause))
+    elif (error := job.refuse_restart(cause)) is not None:
+        release(job, Status.FAILED, error=error)
     else:
-        job.restarts += 1
-        job.save(update_fields=["restarts"])
-        job.add_notice(f"Attempt {job.attempt} ended at step {job.step}. {cause.splitlines()[0]}")
+        job.note_restart(cause)
         release(job, asked or Status.QUEUED)
-
-
-def _given_up(run: Run, cause: str) -> str:
-    first, newline, rest = cause.partition("\n")
-    if not run.restarts:
-        return cause
-    times = "once" if run.restarts == 1 else f"{run.restarts} times"
-    return f"{first} It had been restarted {times} without reaching a new checkpoint.{newline}{rest}"

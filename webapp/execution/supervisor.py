@@ -23,10 +23,12 @@ from webapp.execution.recovery import restart_or_fail, wind_down
 from webapp.execution.secrets import redactor_of, send_secrets, write_log
 from webapp.execution.sessions import kill_session
 from webapp.execution.watchdog import Watchdog
-from webapp.jobs.lease import Lease, LeaseLost, release
+from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.models import Job, Status
 from webapp.jobs.timing import LEASE
 from webapp.monitoring import logs
+from webapp.workers.release import release
+from webapp.workers.scheduler import schedule_soon
 
 logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
@@ -53,12 +55,14 @@ class Ending:
     """Why it ended abnormally, if it did."""
     is_final: bool = False
     """Whether another attempt would only end alike."""
+    is_out_of_memory: bool = False
 
 
 def supervise(model: type[Job], job_id: int, worker: str = "") -> None:
     lease = None if shutting_down.is_set() else Lease.take(model, job_id, worker)
     if lease is None:
         return
+    schedule_soon()  # Jobs that wait for this one may now begin.
     job = model._default_manager.get(pk=job_id)
     with logs.about_job(job), contextlib.suppress(LeaseLost):
         try:
@@ -92,6 +96,8 @@ def _conclude(job: Job, ending: Ending) -> None:
         release(job, Status.FAILED, error=job.error or ending.cause)
     elif ending.cause:
         restart_or_fail(job, ending.cause)
+        if ending.is_out_of_memory and job.status == Status.FAILED:
+            job.note_out_of_memory()
     else:
         wind_down(job)
 
@@ -131,7 +137,8 @@ def _run(lease: Lease[Job], job: Job) -> Ending:
     is_interrupted = code in (EXIT_INTERRUPTED, -signal.SIGTERM)
     if cause or hurried.is_set() or code == 0 or (is_interrupted and _was_asked_to_end(lease)):
         return Ending(code, cause)
-    return Ending(code, f"{_describe_exit(code)}\n\n{_tail(log_path)}".strip())
+    cause = f"{_describe_exit(code)}\n\n{_tail(log_path)}".strip()
+    return Ending(code, cause, is_out_of_memory=code == -signal.SIGKILL)
 
 
 def _was_asked_to_end(lease: Lease[Job]) -> bool:

@@ -6,30 +6,38 @@ from datetime import timedelta
 from django.db.models.functions import Now
 
 from webapp.automation.webhooks import dispatcher
-from webapp.environments.models import ConnectionTest
-from webapp.execution.leftovers import remove_old_logs
 from webapp.execution.recovery import restart_or_fail
-from webapp.jobs.models import Job, Status, job_models
+from webapp.jobs.models import ENDED, Job, Status, job_models
 from webapp.jobs.transactions import bounded_transaction
 from webapp.workers.models import Worker
 from webapp.workers.scheduler import schedule
 
-TESTS_KEPT = timedelta(days=1)
 WORKERS_KEPT = timedelta(days=1)
 
 
 def sweep() -> None:
     """Restarts or ends jobs whose lease has lapsed, places and wakes those that wait, and sets webhooks going."""
-    for test in ConnectionTest.objects.filter(created_at__lt=Now() - TESTS_KEPT).only("id"):
-        shutil.rmtree(test.folder, ignore_errors=True)
-        test.delete()
     Worker.objects.filter(seen_at__lt=Now() - WORKERS_KEPT).delete()
-    remove_old_logs()
     for model in job_models():
+        remove_old(model)
         while _end_one_lapsed(model):
             pass
     schedule()
     dispatcher.start_round()
+
+
+def remove_old(model: type[Job]) -> None:
+    jobs = model._default_manager
+    if model.record_kept:
+        for job in jobs.filter(created_at__lt=Now() - model.record_kept).only("id"):
+            shutil.rmtree(job.folder, ignore_errors=True)
+            job.delete()
+    if model.logs_kept:
+        # It goes by the folders that are left, so its cost does not grow with the jobs that there have been.
+        left = {int(path.name): path for path in model(pk=0).folder.parent.glob("*") if path.name.isdecimal()}
+        old = jobs.filter(pk__in=left, status__in=ENDED, ended_at__lt=Now() - model.logs_kept)
+        for job_id in old.values_list("pk", flat=True):
+            shutil.rmtree(left[job_id], ignore_errors=True)
 
 
 @bounded_transaction()

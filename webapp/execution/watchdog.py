@@ -1,7 +1,7 @@
 """Notices that a job has stopped moving, although its lease is renewed. It runs in the worker, outside the job.
 
-A learner and its separate collectors wait for each other. Such a collector is never taken for stalled while it has
-nothing to play, and the learner not while any collector moves. So a run that stands still is noticed exactly once.
+Some jobs wait for each other. One that `may_idle` is never taken for stalled while it has nothing to do, and the one
+that it supplies not while any supplier moves. So when they all stand still, that is noticed exactly once.
 """
 
 import contextlib
@@ -10,50 +10,26 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import psutil
 
-from webapp.bench.models import Rescore
 from webapp.execution.heartbeat import DUMP_SIGNAL, Pulse
 from webapp.execution.sessions import members_of
-from webapp.jobs.models import Job, Status
+from webapp.jobs.models import Job
 from webapp.pages.display import duration
-from webapp.runs.models import Export, Part, Run
 
-USUAL_PATIENCE_SECONDS = 45 * 60
-"""For the jobs that have neither a setting for it nor a deadline."""
 QUIET_SECONDS = 120
 """After this long, or half its patience, the run's page says what it awaits."""
 ANSWER_SECONDS = 10
 MOST_NAMED = 8
 
 
-def patience_of(job: Job) -> float | None:
-    """How many seconds it may stand still. A learner's further nodes are watched through its first."""
-    if isinstance(job, Part):
-        return patience_of(job.run) if job.role == Part.Role.COLLECTOR else None
-    if isinstance(job, Run):
-        return minutes * 60 if (minutes := job.config["stall_minutes"]) else None
-    return USUAL_PATIENCE_SECONDS if isinstance(job, Export | Rescore) else None
-
-
-def stacks_path(job: Job, attempt: int) -> Path:
-    return job.folder / f"attempt-{attempt}-stacks.log"
-
-
-def standstill_path(job: Job) -> Path:
-    """It exists while the job has been quiet for long, and says what it awaits."""
-    return job.folder / f"attempt-{job.attempt}-standstill.txt"
-
-
 class Watchdog:
     def __init__(self, job: Job, redact: Callable[[str], str]) -> None:
-        self._job, self._redact, self.patience = job, redact, patience_of(job)
+        self._job, self._redact, self.patience = job, redact, job.patience()
         self._pulses, far_end = (each.detach() for each in socket.socketpair())
-        self._dumps, dumps = (
-            os.pipe()
-        )  # Threads are dumped a word at a time, of which a socket holds too few.
+        # Threads are dumped a word at a time, of which a socket holds too few.
+        self._dumps, dumps = os.pipe()
         for own in (self._pulses, self._dumps):
             os.set_blocking(own, False)
         self.descriptors = far_end, dumps
@@ -61,7 +37,7 @@ class Watchdog:
         self._unread, self._pulse = b"", Pulse()
         self._cause, self._threads, self._tasks = "", b"", ""
         self._moved_at = self._heard_at = self._polled_at = self._asked_at = time.monotonic()
-        self._phase, self._collectors_sign, self._told = job.phase, 0, ""
+        self._phase, self._supplied, self._told = job.phase, 0, ""
 
     def close(self) -> None:
         for each in (self._pulses, self._dumps, *self.descriptors):
@@ -96,11 +72,12 @@ class Watchdog:
             self._phase, self._moved_at = self._job.phase, now
         patience = self.patience
         if now - self._polled_at < min(patience, QUIET_SECONDS) and not self._pulse.awaited:
-            if isinstance(self._job, Part):
+            if self._job.may_idle:
                 self._moved_at = max(self._moved_at, self._polled_at)
-            elif isinstance(self._job, Run) and self._job.is_separate:
-                self._follow_collectors(self._job)
-                patience *= 2  # A collector that is stuck is replaced first, which costs no step.
+            elif (supplied := self._job.progress_of_suppliers()) is not None:
+                if supplied != self._supplied:
+                    self._supplied, self._moved_at = supplied, now
+                patience *= 2  # A supplier that is stuck is replaced first, which costs less.
         quiet = now - self._moved_at
         self._tell(self._awaited() if quiet > min(patience / 2, QUIET_SECONDS) else "")
         if quiet <= patience:
@@ -118,7 +95,7 @@ class Watchdog:
             [self._cause, *(f"== {title} ==\n{body.strip()}" for title, body in sections.items())]
         )
         with contextlib.suppress(OSError):  # A full disk must not save it from its restart.
-            stacks_path(self._job, self._job.attempt).write_text(self._redact(text) + "\n", errors="replace")
+            self._job.stacks_path(self._job.attempt).write_text(self._redact(text) + "\n", errors="replace")
 
     def _listen(self) -> None:
         *lines, self._unread = (self._unread + _drain(self._pulses)).split(b"\n")
@@ -131,23 +108,10 @@ class Watchdog:
             self._polled_at = now
         if self._pulse.moves != before.moves:
             self._moved_at = now
-            if isinstance(self._job, Part):
-                with contextlib.suppress(OSError):
-                    _collectors_sign(self._job.run).touch()
-
-    def _follow_collectors(self, run: Run) -> None:
-        """Only a change of the file's time counts, so machines need not agree on the time of day."""
-        before = self._collectors_sign
-        with contextlib.suppress(OSError):
-            self._collectors_sign = _collectors_sign(run).stat().st_mtime_ns
-        at_work = run.parts.filter(role=Part.Role.COLLECTOR, status=Status.RUNNING, run_attempt=run.attempt)
-        if self._collectors_sign != before or not at_work.exists():  # The scheduler bounds a wait for one.
-            self._moved_at = time.monotonic()
+            self._job.note_progress()
 
     def _awaited(self) -> str:
         named = [what + f" ({count} times)" * (count > 1) for what, count in self._pulse.awaited.items()]
-        # Tools, rewards and the engine explain more than the rollouts that wait for them.
-        named.sort(key=lambda what: what.startswith("a rollout"))
         named[MOST_NAMED:] = [f"{len(named) - MOST_NAMED} more"] * (len(named) > MOST_NAMED)
         text = f"Its phase is '{self._phase}'" + (f", and it awaits {', '.join(named)}." if named else ".")
         if time.monotonic() - self._heard_at > min(ANSWER_SECONDS, (self.patience or 0) / 2):
@@ -157,12 +121,8 @@ class Watchdog:
     def _tell(self, text: str) -> None:
         if text != self._told:
             with contextlib.suppress(OSError):
-                path, self._told = standstill_path(self._job), text
+                path, self._told = self._job.standstill_path, text
                 path.write_text(text, errors="replace") if text else path.unlink()
-
-
-def _collectors_sign(run: Run) -> Path:
-    return run.folder / "parts" / "moved"
 
 
 def _drain(descriptor: int) -> bytes:

@@ -9,7 +9,6 @@ from typing import Literal
 
 from django.utils import timezone
 
-from webapp.execution.watchdog import standstill_path
 from webapp.insights import rules
 from webapp.insights.history import first_and_latest_evaluation, window_of
 from webapp.insights.models import Finding
@@ -85,7 +84,7 @@ def _standstill(run: Run) -> str | None:
     """What the watchdog says of the run or, since that explains more, of one of its parts."""
     for job in (*run.parts.filter(status=Status.RUNNING, run_attempt=run.attempt), run):
         with suppress(OSError):
-            text = standstill_path(job).read_text(errors="replace")
+            text = job.standstill_path.read_text(errors="replace")
             return text if job is run else f"{job}: {text}"
     return None
 

@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
-from webapp.api.views import ListWithin
+from webapp.api.generics import ListWithin
 from webapp.errors import Conflict
 from webapp.insights import logs, serializers
 from webapp.insights.answers import answers_of

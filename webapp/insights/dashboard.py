@@ -10,7 +10,6 @@ from webapp.insights.history import first_and_latest_evaluation, steps_within
 from webapp.insights.ledger import ledger_of
 from webapp.insights.logs import logs_of
 from webapp.insights.models import Finding
-from webapp.runs.events import status_of
 from webapp.runs.models import Checkpoint, Evaluation, Export, Part, Run
 
 SAMPLES_SHOWN = 3
@@ -77,7 +76,7 @@ def snapshot(run: Run) -> dict[str, Any]:
     return {
         "id": run.pk,
         "seq": run.last_seq,
-        "status": status_of(run),
+        "status": run.status_event(),
         "environments": [each.name for each in run.environments.all()],
         "max_minutes": run.config.get("max_minutes"),
         "steps": steps_within(run, (1, STEPS_AT_EACH_END), (run.step - STEPS_AT_EACH_END, run.step)),

@@ -10,8 +10,7 @@ from django.db import transaction
 from webapp.insights import rules
 from webapp.insights.history import steps_within, window_of
 from webapp.insights.models import Finding
-from webapp.runs.events import emit
-from webapp.runs.models import Evaluation, Run
+from webapp.runs.models import Evaluation, Run, emit
 
 logger = logging.getLogger(__name__)
 CLEAR_AFTER_STEPS = 10

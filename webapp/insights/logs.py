@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from webapp.execution.watchdog import stacks_path
 from webapp.jobs.models import Job
 from webapp.runs.models import Run
 
@@ -42,7 +41,7 @@ def logs_of(run: Run) -> list[Log]:
 
 def _logs_of(job: Job, attempt: int, name: str, title: str) -> list[Log]:
     printed = Log(name, title, job.folder / f"attempt-{attempt}.log")
-    stacks = Log(f"{name}-stacks", f"{title}: stacks at its stall", stacks_path(job, attempt))
+    stacks = Log(f"{name}-stacks", f"{title}: stacks at its stall", job.stacks_path(attempt))
     return [printed, stacks] if stacks.path.exists() else [printed]
 
 

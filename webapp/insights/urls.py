@@ -1,14 +1,14 @@
-from django.urls import URLPattern, path
+from django.urls import path
 
 from webapp.insights import api as rest
 from webapp.insights.views import compare, run_parts
 
-pages: list[URLPattern] = [
+pages = [
     path("compare/", compare.compare, name="compare"),
     path("runs/<int:pk>/health/", run_parts.health, name="run-health"),
     path("runs/<int:pk>/ledger/", run_parts.ledger, name="run-ledger"),
 ]
-api: list[URLPattern] = [
+api = [
     path("runs/<int:pk>/health/", rest.Health.as_view(), name="run-health"),
     path("runs/<int:pk>/findings/", rest.Findings.as_view(), name="run-findings"),
     path("runs/<int:pk>/ledger/", rest.Ledger.as_view(), name="run-ledger"),

@@ -10,10 +10,9 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from rollouts.errors import CoppiceError
-from webapp.jobs.models import ENDED, Job, Status
+from webapp.jobs.models import Job, Status
 from webapp.jobs.timing import LEASE as LEASE
 from webapp.jobs.transactions import bounded_transaction
-from webapp.workers.scheduler import schedule_soon
 
 J = TypeVar("J", bound=Job)
 
@@ -42,7 +41,6 @@ class Lease(Generic[J]):
             job.lease_expires_at = Now() + LEASE
             job.save()
             job.announce()
-            schedule_soon()  # Its parts may now begin.
         return cls(model, job_id, job.attempt)
 
     def _job(self) -> QuerySet[J]:
@@ -71,17 +69,3 @@ class Lease(Generic[J]):
     def update(self, **fields: Any) -> None:
         with self.writing() as job:
             job.change(**fields)
-
-
-def release(job: Job, status: str, *, error: str = "", phase: str = "") -> None:
-    """Ends a job's attempt. The caller holds the row's lock."""
-    job.status, job.error, job.phase = status, error, phase
-    job.requested, job.lease_expires_at = "", None
-    job.ended_at = timezone.now() if status in ENDED else None
-    job.worker = job.worker if status in ENDED else ""
-    job.save(
-        update_fields=["status", "error", "phase", "requested", "lease_expires_at", "ended_at", "worker"]
-    )
-    job.tidy_up()
-    job.announce()
-    schedule_soon()

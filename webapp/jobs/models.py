@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import ClassVar
 
@@ -21,6 +22,8 @@ class Status(models.TextChoices):
 
 ENDED = (Status.SUCCEEDED, Status.FAILED, Status.STOPPED)
 ACTIVE = (Status.QUEUED, Status.RUNNING)
+USUAL_PATIENCE_SECONDS = 45 * 60
+LOGS_KEPT = timedelta(days=7)
 
 
 class Job(models.Model):
@@ -47,11 +50,17 @@ class Job(models.Model):
 
     status_after_shutdown = Status.QUEUED
     """What it becomes when its worker shuts down in good order."""
-    work: ClassVar[str] = "webapp.execution.kinds.run"
-    """The module whose `perform` its subprocess calls."""
     saves_when_ended: ClassVar[bool] = False
     deadline_seconds: ClassVar[float | None] = None
     """How long an attempt may take before it is killed."""
+    uses_all_cores: ClassVar[bool] = False
+    """Such jobs divide their machine's cores between them."""
+    may_idle: ClassVar[bool] = False
+    """Whether polling for work, with none to do, is no stall."""
+    record_kept: ClassVar[timedelta | None] = None
+    """How long after its creation it is deleted."""
+    logs_kept: ClassVar[timedelta | None] = None
+    """How long after its end its folder is removed, which must then hold only logs and be named by its id."""
 
     class Meta:
         abstract = True
@@ -60,6 +69,14 @@ class Job(models.Model):
     def folder(self) -> Path:
         """Where its files and its log are."""
         raise NotImplementedError
+
+    def stacks_path(self, attempt: int) -> Path:
+        return self.folder / f"attempt-{attempt}-stacks.log"
+
+    @property
+    def standstill_path(self) -> Path:
+        """It exists while the job has been quiet for long, and says what it awaits."""
+        return self.folder / f"attempt-{self.attempt}-standstill.txt"
 
     @property
     def queue(self) -> str:
@@ -74,7 +91,7 @@ class Job(models.Model):
         return []
 
     def need(self) -> Need:
-        """The devices that it waits for. A run and its parts are placed together, by `needs_of`."""
+        """The devices that it waits for, unless its model has a `Placement` of its own."""
         return Need("train")
 
     def holder(self) -> "Holder":
@@ -87,6 +104,27 @@ class Job(models.Model):
         """The status that it should wind down to, if any."""
         return self.requested
 
+    def patience(self) -> float | None:
+        """How many seconds it may stand still before the watchdog ends its attempt."""
+        return None if self.deadline_seconds else USUAL_PATIENCE_SECONDS
+
+    def note_progress(self) -> None:
+        """Called by its watchdog whenever it has moved."""
+
+    def progress_of_suppliers(self) -> int | None:
+        """If it waits for other jobs, a number that changes as long as it is right to."""
+        return None
+
+    def refuse_restart(self, cause: str) -> str | None:
+        """The error with which it fails after an attempt that ended abnormally. None has it restarted."""
+        return cause
+
+    def note_restart(self, cause: str) -> None:
+        pass
+
+    def note_out_of_memory(self) -> None:
+        """It has failed because its process was killed, which that process could not report."""
+
     def change(self, **fields: object) -> None:
         """The caller holds the row's lock."""
         for name, value in fields.items():
@@ -95,8 +133,7 @@ class Job(models.Model):
         self.announce()
 
     def announce(self) -> None:
-        """Tells viewers the job's status."""
-        raise NotImplementedError
+        """Tells viewers the job's status, unless they poll for it."""
 
     def tidy_up(self) -> None:
         """Settles what an attempt that has ended left half done."""

@@ -13,7 +13,6 @@ from rest_framework.views import APIView
 from rollouts.errors import InvalidInput
 from webapp.api.downloads import AnyAccept
 from webapp.api.filters import ProjectRecordFilters
-from webapp.api.views import Records
 from webapp.launching import run_files, services
 from webapp.launching.outline import clone_of, launch_of, outlined
 from webapp.launching.presets import PRESETS
@@ -24,6 +23,7 @@ from webapp.launching.serializers import (
     ReadRunFileSerializer,
     RunFileSerializer,
 )
+from webapp.projects.api_base import Records
 from webapp.runs.models import Run
 from webapp.runs.serializers import LaunchSerializer, RunSerializer
 

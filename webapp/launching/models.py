@@ -11,7 +11,7 @@ from trainer.preflight.report import TITLES, Check, failure, judged
 from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Revision
 from webapp.fields import ExactJSONField
-from webapp.jobs.models import Job, Status
+from webapp.jobs.models import LOGS_KEPT, Job, Status
 from webapp.jobs.needs import Need, needs_of
 from webapp.runs.models import Run
 
@@ -32,8 +32,8 @@ class Preflight(ProjectRecord, Job):
         Run, models.SET_NULL, null=True, blank=True, related_name="+", help_text="The run launched from it."
     )
 
-    work = "webapp.execution.kinds.preflight"
     deadline_seconds: ClassVar[float] = 3600
+    logs_kept = LOGS_KEPT
 
     @property
     def folder(self) -> Path:
@@ -59,9 +59,6 @@ class Preflight(ProjectRecord, Job):
     def secrets(self) -> list[dict[str, str]]:
         return [each.revision.environment.secret_values() for each in self.environments.all()]
 
-    def announce(self) -> None:
-        """Its viewers poll."""
-
     def tidy_up(self) -> None:
         published = self.weights_folder
         transaction.on_commit(lambda: shutil.rmtree(published, ignore_errors=True))
@@ -71,12 +68,12 @@ class Preflight(ProjectRecord, Job):
         for name in TITLES:
             if name not in checks or checks[name]["verdict"] in ("waiting", "running"):
                 checks[name] = asdict(Check(name, "skipped", "The preflight ended before this."))
-        if "ran out of memory" in self.error:  # A process that the kernel kills cannot say so itself.
-            advice = (
-                "Set `gradient_checkpointing` or `lora`, lower `token_budget`, or choose a smaller model."
-            )
-            checks["memory"] = asdict(judged("memory", "It may not fit.", [failure(self.error, advice)]))
         self.change(checks=list(checks.values()))
+
+    def note_out_of_memory(self) -> None:
+        advice = "Set `gradient_checkpointing` or `lora`, lower `token_budget`, or choose a smaller model."
+        memory = asdict(judged("memory", "It may not fit.", [failure(self.error, advice)]))
+        self.change(checks=[memory if check["name"] == "memory" else check for check in self.checks])
 
 
 class PreflightEnvironment(models.Model):

@@ -17,7 +17,7 @@ from webapp.errors import Conflict, checked_name
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ACTIVE
 from webapp.launching.models import Preflight, PreflightEnvironment
-from webapp.projects.code import check_run_settings
+from webapp.runs.code import check_run_settings
 from webapp.runs.mixing import Share
 from webapp.runs.models import Run
 from webapp.runs.services import check_placeable, checked_priority, launch_training

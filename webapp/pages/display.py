@@ -1,5 +1,6 @@
 """How numbers, settings and help read on every page. `static/js/format.js` does the same for live values."""
 
+import json
 import re
 from collections.abc import Iterator
 from datetime import datetime
@@ -12,6 +13,7 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 from django.utils.timesince import timesince
 
+from webapp.fields import storable
 from webapp.pages.schema_forms.texts import text_of
 
 register = template.Library()
@@ -150,3 +152,9 @@ def trend(latest_first: list[float | None]) -> str:
     heights = [(value - low) / span if span else 0.5 for value in values]
     step = TREND_WIDTH / (len(values) - 1)
     return " ".join(f"{at * step:.1f},{(1 - height) * TREND_HEIGHT:.1f}" for at, height in enumerate(heights))
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return storable(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False))

@@ -11,11 +11,10 @@ from django.db.models import Field, Model, QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from webapp.fields import ArrayBytesField, ExactJSONField
+from webapp.fields import ArrayBytesField
+from webapp.pages.display import as_text
 from webapp.pages.responses import whole_number
 from webapp.projects.scope import usable, visible
-from webapp.trajectories.reading import as_text
-from webapp.trajectories.templatetags.conversations import render_conversation
 
 PREFORMATTED = ("JSONField", "TextField")
 PAGES_AHEAD = 10
@@ -64,12 +63,16 @@ class EvidenceAdmin(admin.ModelAdmin[Any]):
             if field.name in self.hidden:
                 continue
             if isinstance(field, ArrayBytesField) or field.get_internal_type() in PREFORMATTED:
-                setattr(self, f"shown_{field.name}", _viewer(field))
+                self._add_viewer(field)
                 shown.append(f"shown_{field.name}")
             elif field.name not in self.editable:
                 shown.append(field.name)
         # The conversation is what people come for.
         self._shown = sorted(shown, key=lambda name: name != "shown_messages")
+
+    def _add_viewer(self, field: Field[Any, Any]) -> None:
+        if not hasattr(self, name := f"shown_{field.name}"):  # A subclass may show a field in its own way.
+            setattr(self, name, _viewer(field))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return visible(super().get_queryset(request))
@@ -115,8 +118,6 @@ def _viewer(field: Field[Any, Any]) -> Callable[[Model], str]:
     @admin.display(description=field.verbose_name)
     def view(record: Model) -> str:
         value = getattr(record, field.name)
-        if isinstance(field, ExactJSONField) and field.name == "messages":
-            return render_conversation(value)
         if isinstance(field, ArrayBytesField):
             value = " ".join(f"{each:.4f}" if isinstance(each, float) else str(each) for each in value)
         return format_html('<pre class="evidence">{}</pre>', text) if (text := as_text(value)) else "-"

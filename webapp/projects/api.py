@@ -10,9 +10,10 @@ from rest_framework.response import Response
 
 from webapp.accounts.models import Project
 from webapp.api.filters import WholeNumber
+from webapp.api.generics import ListWithin
 from webapp.api.serializers import Body, name_field
-from webapp.api.views import ListWithin, Records
 from webapp.projects import services
+from webapp.projects.api_base import Records
 from webapp.projects.code import may_write_code
 from webapp.projects.models import AuditEntry, Membership, Role
 from webapp.projects.scope import role_in

@@ -8,9 +8,10 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST, require_safe
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.authentication import user_of
 from webapp.accounts.models import Project
 from webapp.errors import Conflict
-from webapp.pages.responses import paged, render_page, user_of
+from webapp.pages.responses import paged, render_page
 from webapp.pages.schema_forms import Input, Option
 from webapp.projects import services
 from webapp.projects.api import AuditFilters

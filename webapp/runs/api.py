@@ -13,10 +13,11 @@ from rest_framework.response import Response
 
 from webapp.api.downloads import AnyAccept, download_response
 from webapp.api.filters import AnyOf, AnyTextOf, WholeNumber
-from webapp.api.views import ListWithin, Records
+from webapp.api.generics import ListWithin
 from webapp.automation.idempotency import FINGERPRINT_HEADER, KEY_HEADER, fingerprint_of, launch_once
 from webapp.errors import Conflict
 from webapp.jobs.models import Status
+from webapp.projects.api_base import Records
 from webapp.projects.scope import require_role
 from webapp.runs import services
 from webapp.runs.filters import RunFilters

@@ -19,8 +19,8 @@ from django.db import Error as DatabaseError
 from django.db import connection
 from django.db.models import QuerySet
 
-from webapp.runs.events import WAKE_SECONDS, viewers_group
 from webapp.runs.models import Event
+from webapp.runs.viewers import WAKE_SECONDS, viewers_group
 
 logger = logging.getLogger(__name__)
 BATCH = 200

@@ -5,8 +5,9 @@ from rest_framework import serializers
 
 from webapp.accounts.models import Project
 from webapp.api.schema import reference, step_schema
-from webapp.api.serializers import JOB_FIELDS, Body, id_field, json_field, name_field
+from webapp.api.serializers import JOB_FIELDS, Body, json_field, name_field
 from webapp.environments.models import Environment
+from webapp.projects.api_base import id_field
 from webapp.runs.mixing import MixedEnvironment, Share, shares_of
 from webapp.runs.models import Checkpoint, Evaluation, Event, Export, Part, Run, RunEnvironment, Step
 

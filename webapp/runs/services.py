@@ -10,16 +10,14 @@ from rollouts.errors import InvalidInput
 from rollouts.schema import parse
 from trainer.config import EvaluationConfig, RunConfig
 from webapp.accounts.models import User
-from webapp.bench.lineage import note_origin
 from webapp.errors import Conflict, checked_name
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import Status
 from webapp.jobs.needs import needs_of
 from webapp.projects import audit
-from webapp.projects.code import check_run_settings, checkpoint_at
-from webapp.runs.events import emit
+from webapp.runs.code import check_run_settings, checkpoint_at
 from webapp.runs.mixing import Share, pin
-from webapp.runs.models import Checkpoint, Export, Run
+from webapp.runs.models import Checkpoint, Export, Run, emit
 from webapp.workers.scheduler import known_pool, schedule_soon
 
 MAX_PRIORITY = 1000
@@ -51,7 +49,8 @@ def launch_training(*, name: str, shares: Sequence[Share], config: Any, user: Us
         raise InvalidInput({"config.optimizer.warmup_steps": problem})
     with transaction.atomic():
         run = _queue(name, shares, user, parsed, priority, total_steps=total_steps)
-        note_origin(run)
+        if origin := checkpoint_at(parsed.model, run.project_id):
+            origin.forks.create(run=run)  # It is a fork, however it was launched.
     return run
 
 

@@ -9,10 +9,12 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.authentication import user_of
 from webapp.environments.models import Dataset, Environment
 from webapp.errors import Conflict
 from webapp.insights import dashboard
-from webapp.pages.responses import listed, paged, render_page, user_of
+from webapp.pages.responses import paged, render_page
+from webapp.projects.context import listed
 from webapp.runs import services
 from webapp.runs.forms import typed_priority
 from webapp.runs.listing import RunSearch, listed_runs, with_environments

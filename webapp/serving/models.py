@@ -7,8 +7,6 @@ from webapp.jobs.models import ACTIVE, Holder, Job, Status
 from webapp.jobs.needs import Need
 from webapp.runs.models import Checkpoint
 
-SERVING = "Serving"
-
 
 class Endpoint(Job):
     """A checkpoint that a worker serves, beside the model that its run began with."""
@@ -17,10 +15,11 @@ class Endpoint(Job):
     idle_minutes = models.PositiveIntegerField(
         null=True, blank=True, help_text="It ends after this long without a request. Null is never."
     )
+    loaded_attempt = models.PositiveIntegerField(
+        null=True, blank=True, help_text="The last attempt that got as far as answering requests."
+    )
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
-
-    work = "webapp.execution.kinds.endpoint"
 
     class Meta:
         constraints = [
@@ -40,15 +39,15 @@ class Endpoint(Job):
 
     @property
     def is_ready(self) -> bool:
-        return (self.status, self.phase, self.requested) == (Status.RUNNING, SERVING, "")
+        return (self.status, self.loaded_attempt, self.requested) == (Status.RUNNING, self.attempt, "")
 
     def need(self) -> Need:
         return Need("rollouts", self.checkpoint.run.config.get("device", "auto"))
+
+    def patience(self) -> None:
+        """It rightly stands still between requests."""
 
     def holder(self) -> Holder:
         return Holder(
             f"Serving step {self.checkpoint.step}", self.checkpoint.run_id, self.checkpoint.run.name
         )
-
-    def announce(self) -> None:
-        """Its viewers poll."""

@@ -5,9 +5,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.cache import never_cache
 
+from webapp.accounts.authentication import user_of
 from webapp.errors import Conflict
 from webapp.jobs.models import ACTIVE
-from webapp.pages.responses import render_page, user_of
+from webapp.pages.responses import render_page
 from webapp.runs.models import Checkpoint, Run
 from webapp.serving import services
 from webapp.trajectories.models import Rollout

@@ -14,6 +14,7 @@ from webapp.projects.admin_base import EvidenceAdmin
 from webapp.trajectories.models import Call, Group, Rollout, RunVocabulary, Transcript, Vocabulary
 from webapp.trajectories.search.filters import STOP_REASONS
 from webapp.trajectories.search.query import Search
+from webapp.trajectories.templatetags.conversations import render_conversation
 
 MATCHES_AT_ONCE = 200
 
@@ -92,6 +93,12 @@ class TextAdmin(LargeTableAdmin):
         return queryset.filter(**{f"{self.rollout_id}__in": found.ids}), False
 
 
+class ConversationAdmin(TextAdmin):
+    @admin.display(description="messages")
+    def shown_messages(self, record: Rollout | Call) -> str:
+        return render_conversation(record.messages)
+
+
 @admin.register(Group)
 class GroupAdmin(LargeTableAdmin):
     list_display = ["__str__", "run", "environment__name", "status", "step", "task", "version", "created_at"]
@@ -114,7 +121,7 @@ class GroupAdmin(LargeTableAdmin):
 
 
 @admin.register(Rollout)
-class RolloutAdmin(TextAdmin):
+class RolloutAdmin(ConversationAdmin):
     rollout_id = "id"
     list_display = ["__str__", "run", "step", "scored", "reply", "advantaged", "stop_reason"]
     list_select_related = ()
@@ -147,7 +154,7 @@ class RolloutAdmin(TextAdmin):
 
 
 @admin.register(Call)
-class CallAdmin(TextAdmin):
+class CallAdmin(ConversationAdmin):
     list_display = ["__str__", "rollout__run", "parent", "tokens", "finish_reason", "trained"]
     list_select_related = ["rollout__run"]
     list_filter = [

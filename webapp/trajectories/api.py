@@ -15,7 +15,8 @@ from rest_framework.response import Response
 from rollouts.errors import InvalidInput
 from rollouts.traces import traces
 from webapp.api.filters import WholeNumber
-from webapp.api.views import ListWithin, Records
+from webapp.api.generics import ListWithin
+from webapp.projects.api_base import Records
 from webapp.runs.models import Run
 from webapp.trajectories import serializers as shapes
 from webapp.trajectories.exporting import CONTENT_TYPES, export_response

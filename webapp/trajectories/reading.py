@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rollouts.traces import traces
 from rollouts.types import Call, Message
 from webapp.fields import storable
+from webapp.pages.display import as_text
 from webapp.trajectories.models import Call as StoredCall
 from webapp.trajectories.models import Rollout
 from webapp.trajectories.stored_calls import calls_of
@@ -46,12 +47,6 @@ class Trace(NamedTuple):
     is_trained: bool
     branches_after: int | None
     """The number of the last call that it shares with an earlier trace."""
-
-
-def as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    return storable(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def _content(content: Any) -> str:

@@ -1,15 +1,23 @@
-from django.urls import URLPattern, path
+from django.urls import path
+from rest_framework.routers import SimpleRouter
 
 from webapp.trajectories import api as rest
 from webapp.trajectories.views import rollouts, search, tasks, tokens
 
-pages: list[URLPattern] = [
+router = SimpleRouter(use_regex_path=False)
+router.register("rollouts", rest.Rollouts)
+
+pages = [
+    path("runs/<int:pk>/rollouts/", rollouts.rollout_list, name="run-rollouts"),
+    path("rollouts/<int:pk>/", rollouts.rollout_detail, name="rollout"),
     path("runs/<int:pk>/search/", search.search_page, name="run-search"),
     path("runs/<int:pk>/tasks/<int:index>/", tasks.task_page, name="run-task"),
     path("groups/<int:pk>/", rollouts.group_detail, name="group"),
     path("rollouts/<int:pk>/tokens/", tokens.token_page, name="rollout-tokens"),
 ]
-api: list[URLPattern] = [
+api = [
+    *router.urls,
+    path("runs/<int:pk>/rollouts/", rest.RunRollouts.as_view(), name="run-rollouts"),
     path("runs/<int:pk>/groups/", rest.RunGroups.as_view(), name="run-groups"),
     path("runs/<int:pk>/rollouts/curve/", rest.RunCurve.as_view(), name="run-search-curve"),
     path("runs/<int:pk>/rollouts/export/", rest.RunExport.as_view(), name="run-rollouts-export"),

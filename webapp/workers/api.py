@@ -4,8 +4,8 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import mixins, serializers
 
-from webapp.api.views import Records
 from webapp.jobs.models import Holder
+from webapp.projects.api_base import Records
 from webapp.workers.models import Worker
 from webapp.workers.overview import devices_of, holders
 

@@ -1,13 +1,12 @@
 """A container's health check: `python -m webapp.workers.check NAME` exits with 0 while that worker can take work."""
 
+import os
 import sys
 
+import django
 import redis
 from django.db import Error as DatabaseError
 from kombu.exceptions import KombuError
-
-from webapp.home import instance_home
-from webapp.local.database import set_up_django
 
 REPLY_SECONDS = 5
 
@@ -35,5 +34,6 @@ def complaint(name: str) -> str | None:
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit("Usage: python -m webapp.workers.check NAME")
-    set_up_django(instance_home())
+    os.environ["DJANGO_SETTINGS_MODULE"] = "webapp.settings"
+    django.setup()
     sys.exit(complaint(sys.argv[1]))

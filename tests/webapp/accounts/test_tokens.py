@@ -12,7 +12,7 @@ from webapp.accounts.models import ApiToken, User
 from webapp.accounts.services import create_token
 from webapp.api import revocation
 from webapp.projects.models import AuditEntry
-from webapp.runs.events import emit
+from webapp.runs.models import emit
 
 
 @pytest.mark.parametrize(("body", "days"), [({}, 90), ({"days": 1}, 1), ({"days": 730}, 730)], ids=str)

@@ -11,8 +11,7 @@ from websockets.sync.client import connect
 
 from tests.support.instance import wait_until
 from webapp.runs import consumers, feed
-from webapp.runs.events import emit
-from webapp.runs.models import Run
+from webapp.runs.models import Run, emit
 
 pytestmark = pytest.mark.usefixtures("server")
 

@@ -9,8 +9,7 @@ from tests.support.tensorboard import scalars_in
 from tests.upstream.environments import upstream_python
 from webapp.automation.mirror import feeding
 from webapp.jobs.lease import Lease
-from webapp.runs.events import emit
-from webapp.runs.models import Run
+from webapp.runs.models import Run, emit
 
 METRICS = [
     ("step", {"step": 1, "reward_mean": 0.25, "logprob_gap": None, "components": {"topic": 0.5}}),

@@ -10,8 +10,7 @@ from typer.testing import CliRunner
 
 from webapp.cli import app, following
 from webapp.environments.models import Dataset, Environment
-from webapp.runs.events import emit
-from webapp.runs.models import Checkpoint, Evaluation, Export, Run
+from webapp.runs.models import Checkpoint, Evaluation, Export, Run, emit
 
 RUN_FILE = """
 environment: {dataset: rows.csv, rewards: [{kind: think_format}]}

@@ -15,7 +15,7 @@ from webapp.automation.webhooks import sending
 from webapp.automation.webhooks.collecting import collect
 from webapp.automation.webhooks.signing import signed_headers
 from webapp.execution.sweeper import sweep
-from webapp.runs.events import emit
+from webapp.runs.models import emit
 from webapp.runs.services import stop_run
 
 FINDING = {"kind": "flat", "title": "Most groups are flat", "text": "a\0<b>\ud800", "advice": "", "step": 3}

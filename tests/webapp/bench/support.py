@@ -1,7 +1,7 @@
-from importlib import import_module
-
 from webapp.demo import recipe
-from webapp.jobs.lease import Lease, release
+from webapp.execution.kinds import module_of
+from webapp.jobs.lease import Lease
+from webapp.workers.release import release
 
 HACKABLE = recipe.REWARD.replace("1 / len(words)", "1.0")
 
@@ -13,6 +13,6 @@ def rewards_of(code):
 def perform_job(model, pk):
     """Does in this process what a worker's subprocess would."""
     lease = Lease.take(model, pk)
-    assert import_module(model.work).perform(lease, model.objects.get(pk=pk).secrets())
+    assert module_of(model).perform(lease, model.objects.get(pk=pk).secrets())
     with lease.writing() as job:
         release(job, "succeeded")

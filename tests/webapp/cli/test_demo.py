@@ -6,9 +6,9 @@ import pytest
 from webapp.accounts.services import instance_owner
 from webapp.demo import data, recipe
 from webapp.demo.launch import ensure_demo
-from webapp.jobs.lease import release
 from webapp.runs.models import Run
 from webapp.runs.services import pause_run
+from webapp.workers.release import release
 
 
 def sentences(rows):

@@ -11,12 +11,13 @@ from huggingface_hub import constants
 
 from rollouts.errors import CoppiceError
 from tests.webapp.environments.mock_hub import MockHub, commit_of
-from webapp.environments.data_jobs import start_hub_import
+from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.hub.layout import configs_of
 from webapp.environments.models import Dataset, HubImport
 from webapp.execution.kinds import hub_import
 from webapp.execution.supervisor import supervise
-from webapp.jobs.lease import Lease, release
+from webapp.jobs.lease import Lease
+from webapp.workers.release import release
 
 NAME = "someone/sums"
 

@@ -5,7 +5,8 @@ from tests.support.scripted import TOKENIZER
 from webapp.environments import lengths
 from webapp.environments.models import PromptPreview
 from webapp.execution.kinds import prompt_preview
-from webapp.jobs.lease import Lease, release
+from webapp.jobs.lease import Lease
+from webapp.workers.release import release
 
 TEXTS = ["<b>hello", *("red " * count for count in (1, 2, 3, 30, 200))]
 TOOLS = 'def add(left: int, right: int) -> int:\n    """Adds."""\n    return left + right\n'

@@ -15,11 +15,12 @@ from webapp.execution.postgres.rollback import supersede_after
 from webapp.execution.postgres.store import PostgresStore
 from webapp.insights.ledger import ledger_of
 from webapp.insights.models import Tally
-from webapp.jobs.lease import Lease, release
+from webapp.jobs.lease import Lease
 from webapp.runs.mixing import Share
 from webapp.runs.models import Run
 from webapp.runs.services import launch_training
 from webapp.trajectories.models import GIVEN_BACK, PENDING
+from webapp.workers.release import release
 
 SIZE = 3
 

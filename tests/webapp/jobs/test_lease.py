@@ -8,9 +8,10 @@ from django.utils import timezone
 
 from webapp.execution import supervisor
 from webapp.execution.sweeper import sweep
-from webapp.jobs.lease import Lease, LeaseLost, release
+from webapp.jobs.lease import Lease, LeaseLost
 from webapp.runs.models import Run
 from webapp.runs.services import pause_run, resume_run, stop_run
+from webapp.workers.release import release
 
 
 def lapse():

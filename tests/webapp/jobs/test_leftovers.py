@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 
 from webapp.environments.models import HubImport, PromptPreview
-from webapp.execution.leftovers import remove_old_logs
+from webapp.execution.sweeper import remove_old
 from webapp.launching.models import Preflight
 
 
@@ -16,7 +16,7 @@ def test_only_the_logs_of_jobs_that_ended_a_week_ago_are_removed(model, run, set
         PromptPreview: {"revision": run.first.revision, "model": "tiny", "max_tokens": 8},
         Preflight: {"config": run.config},
     }[model] | {"project": run.project, "created_by": run.created_by}
-    remove_old_logs()  # Before any such folder exists.
+    remove_old(model)  # Before any such folder exists.
     jobs = [
         model.objects.create(**fields, status=status, ended_at=days and timezone.now() - timedelta(days=days))
         for status, days in (("failed", 8), ("succeeded", 6), ("running", None))
@@ -26,7 +26,7 @@ def test_only_the_logs_of_jobs_that_ended_a_week_ago_are_removed(model, run, set
         (job.folder / "attempt-1.log").touch()
     (jobs[0].folder.parent / "notes").touch()
 
-    remove_old_logs()
+    remove_old(model)
 
     assert [job.folder.exists() for job in jobs] == [False, True, True]
     assert model.objects.count() == 3

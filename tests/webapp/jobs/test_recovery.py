@@ -20,7 +20,6 @@ from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.transactions import CommitUnknown
 from webapp.runs.models import Step
-from webapp.runs.parts import restart
 from webapp.runs.services import (
     pause_run,
     resume_run,
@@ -146,7 +145,7 @@ def test_restarts_are_bounded_and_a_checkpoint_or_a_person_resets_their_count(dr
 def test_what_a_user_asks_for_takes_the_place_of_a_restart(drive, end, ask, status):
     driver = drive()
     with driver.lease.writing() as job:
-        restart(job, "A node died.")
+        job.ask_to_restart("A node died.")
     ask(driver.run)
     with driver.lease.writing() as job:
         end(job)

@@ -10,9 +10,10 @@ from trainer.store.base import StepRecord
 from webapp.execution.postgres.store import PostgresStore
 from webapp.execution.sources import sources_of
 from webapp.jobs.database_thread import database_thread
-from webapp.jobs.lease import Lease, release
+from webapp.jobs.lease import Lease
 from webapp.runs.models import Run
 from webapp.trajectories import models
+from webapp.workers.release import release
 
 AWKWARD = "a\0b\ud800<script>"
 

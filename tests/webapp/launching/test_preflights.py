@@ -7,7 +7,8 @@ from django.test.utils import CaptureQueriesContext
 from tests.support.instance import wait_until
 from tests.webapp.pages.html_forms import fields_of
 from webapp.environments.services import draft_of, revise_environment
-from webapp.jobs.lease import Lease, release
+from webapp.execution import supervisor
+from webapp.jobs.lease import Lease
 from webapp.jobs.needs import needs_of
 from webapp.launching.models import Preflight
 from webapp.runs.models import Run
@@ -65,9 +66,7 @@ def test_one_that_is_stopped_has_no_verdict(api, start):
 
 def test_a_process_killed_for_memory_fails_that_check(client, start):
     with Lease.take(Preflight, start()["id"]).writing() as job:
-        release(
-            job, "failed", error="Its process was killed, most often because the machine ran out of memory."
-        )
+        supervisor._conclude(job, supervisor.Ending(-9, "Its process was killed.", is_out_of_memory=True))
     assert [check["name"] for check in Preflight.objects.get().checks if check["verdict"] == "failed"] == [
         "memory"
     ]

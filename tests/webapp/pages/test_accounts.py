@@ -7,13 +7,13 @@ from django.views.defaults import server_error
 
 from webapp.accounts.models import User
 from webapp.accounts.services import create_sign_in_path, create_token, valid_token
-from webapp.pages.urls import urlpatterns
+from webapp.urls import pages
 
 PASSWORD = "hazel and willow"
 
 
 def test_every_page_but_signing_in_needs_a_login(db, client):
-    guarded = [route for route in urlpatterns if not route.name.startswith("sign-in")]
+    guarded = [route for route in pages if not route.name.startswith("sign-in")]
     for route in guarded:
         path = reverse(f"pages:{route.name}", args=[1] * len(route.pattern.converters))
         for response in (client.get(path), client.post(path)):

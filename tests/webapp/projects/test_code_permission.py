@@ -7,8 +7,9 @@ from tests.webapp.pages.records import REWARD
 from tests.webapp.projects.conftest import own_records, person
 from trainer.config import RunConfig
 from webapp.bench.models import Fork
+from webapp.environments.code import check_environment
 from webapp.environments.models import Environment
-from webapp.projects.code import NeedsCodePermission, check_environment
+from webapp.errors import NeedsCodePermission
 from webapp.runs.models import Checkpoint, Run
 
 PYTHON = {"kind": "python", "code": "def reward(completion):\n    return 1.0"}

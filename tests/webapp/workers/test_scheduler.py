@@ -14,12 +14,13 @@ from webapp.execution.postgres.exchange import CollectorStore
 from webapp.execution.sweeper import sweep
 from webapp.execution.worker_report import announce
 from webapp.jobs.database_thread import database_thread
-from webapp.jobs.lease import Lease, LeaseLost, release
+from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.needs import QUEUES
 from webapp.runs import services
 from webapp.runs.mixing import Share
 from webapp.runs.models import Part, Run
 from webapp.workers.models import Worker
+from webapp.workers.release import release
 
 SMI = "0, GPU-aaa, NVIDIA H100, 81559, 1024, 37\n1, GPU-bbb, NVIDIA H100, 81559, [N/A], [N/A]"
 

@@ -10,11 +10,12 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.authentication import user_of
 from webapp.bench.forms import BenchForm
 from webapp.bench.models import Trial
 from webapp.bench.trials import dataset_of
 from webapp.environments.models import Dataset, Environment
-from webapp.pages.responses import render_page, user_of, whole_number
+from webapp.pages.responses import render_page, whole_number
 from webapp.pages.schema_forms import flatten
 
 TRIAL = "bench/trial.html"

@@ -7,12 +7,13 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.authentication import user_of
 from webapp.bench.comparison import Change, groups_of, summary_of, with_replies
 from webapp.bench.forms import ForkForm, RescoreForm
 from webapp.bench.models import Rescore
 from webapp.bench.repair import stop_rescore
 from webapp.errors import Conflict
-from webapp.pages.responses import paged, render_page, user_of, whole_number
+from webapp.pages.responses import paged, render_page, whole_number
 from webapp.runs.models import Checkpoint, Run
 
 GROUPS_PER_PAGE = 12

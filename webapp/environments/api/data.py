@@ -6,9 +6,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from webapp.api.filters import ProjectRecordFilters
-from webapp.api.views import Records
-from webapp.environments.data_jobs import start_hub_import, start_preview
 from webapp.environments.duplicates import Repeats, check_data
+from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.serializers.data import (
     ComparisonSerializer,
@@ -24,6 +23,8 @@ from webapp.environments.serializers.data import (
 )
 from webapp.environments.serializers.records import DatasetSerializer
 from webapp.environments.subsets import copy_without, split_dataset
+from webapp.launching.previews import start_preview
+from webapp.projects.api_base import Records
 
 
 class DatasetActions(Records):

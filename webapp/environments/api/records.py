@@ -10,7 +10,7 @@ from rest_framework.response import Response
 
 from rollouts.errors import InvalidInput
 from webapp.api.filters import ProjectRecordFilters
-from webapp.api.views import ListWithin, Records
+from webapp.api.generics import ListWithin
 from webapp.environments.models import ConnectionTest, Dataset, Environment, Revision, Task
 from webapp.environments.serializers.records import (
     ConnectionTestSerializer,
@@ -29,6 +29,7 @@ from webapp.environments.services import (
     revise_environment,
     start_connection_test,
 )
+from webapp.projects.api_base import Records
 
 
 class Datasets(mixins.ListModelMixin, Records):

@@ -7,10 +7,11 @@ from rest_framework import serializers
 
 from rollouts.engines.base import Sampling
 from webapp.accounts.models import Project
-from webapp.api.serializers import JOB_FIELDS, Body, id_field, json_field
+from webapp.api.serializers import JOB_FIELDS, Body, json_field
 from webapp.environments.duplicates import Repeats
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.serializers.records import DatasetSerializer
+from webapp.projects.api_base import id_field
 from webapp.tables import MAX_ROWS
 from webapp.tables.table import MAX_COLUMNS
 

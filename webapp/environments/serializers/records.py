@@ -4,9 +4,10 @@ from rest_framework import serializers
 
 from webapp.accounts.models import Project
 from webapp.api.schema import settings_schemas
-from webapp.api.serializers import JOB_FIELDS, Body, id_field, json_field, name_field
+from webapp.api.serializers import JOB_FIELDS, Body, json_field, name_field
 from webapp.environments.models import ConnectionTest, Dataset, Environment, Task
 from webapp.errors import MAX_NAME_LENGTH
+from webapp.projects.api_base import id_field
 
 
 class UploadSerializer(Body):

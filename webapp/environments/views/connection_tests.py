@@ -8,10 +8,11 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.authentication import user_of
 from webapp.environments.forms import EnvironmentForm
 from webapp.environments.models import ConnectionTest, Environment
 from webapp.environments.services import draft_of, start_connection_test
-from webapp.pages.responses import render_page, user_of
+from webapp.pages.responses import render_page
 
 TEMPLATE = "environments/connection_test.html"
 

@@ -9,9 +9,10 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.cache import never_cache
 
 from rollouts.errors import InvalidInput
-from webapp.environments.data_jobs import default_import_name, start_hub_import
+from webapp.accounts.authentication import user_of
 from webapp.environments.duplicates import Match, Repeats
 from webapp.environments.fingerprints import asked_columns
+from webapp.environments.hub.imports import default_import_name, start_hub_import
 from webapp.environments.models import Dataset, HubImport
 from webapp.environments.plain_form import PlainForm, checked
 from webapp.environments.serializers.data import (
@@ -22,7 +23,7 @@ from webapp.environments.serializers.data import (
 from webapp.environments.subsets import copy_without, split_dataset
 from webapp.errors import Conflict
 from webapp.jobs.models import Status
-from webapp.pages.responses import paged, render_page, user_of
+from webapp.pages.responses import paged, render_page
 from webapp.projects.choice import ProjectChoice
 
 SHOWN_ROWS = 4

@@ -7,11 +7,12 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.cache import never_cache
 
 from rollouts.errors import InvalidInput
-from webapp.environments.data_jobs import start_preview
+from webapp.accounts.authentication import user_of
 from webapp.environments.models import Environment, PromptPreview
 from webapp.environments.plain_form import PlainForm
 from webapp.environments.serializers.data import PreviewSettingsSerializer
-from webapp.pages.responses import render_page, user_of
+from webapp.launching.previews import start_preview
+from webapp.pages.responses import render_page
 
 FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LABELS = {"model": "Model", "max_tokens": "Reply tokens", "context_length": "Context length"}

@@ -9,6 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 
 from rollouts.errors import InvalidInput, TooLarge
+from webapp.accounts.authentication import user_of
 from webapp.accounts.models import Project
 from webapp.environments import services
 from webapp.environments.duplicates import Repeats, check_data, overlaps_in
@@ -16,9 +17,10 @@ from webapp.environments.forms import EnvironmentForm, as_typed, first_draft
 from webapp.environments.models import Dataset, Environment, HubImport
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.models import ACTIVE, Status
-from webapp.pages.responses import listed, paged, render_page, user_of, whole_number
+from webapp.pages.responses import paged, render_page, whole_number
 from webapp.pages.schema_forms import Input
 from webapp.projects.choice import ProjectChoice
+from webapp.projects.context import listed
 from webapp.runs.listing import listed_runs
 
 RECENT_RUNS = 10

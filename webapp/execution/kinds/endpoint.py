@@ -12,11 +12,11 @@ from django.conf import settings
 from trainer.config import RunConfig
 from trainer.jobs.serving import ServedModels, open_served
 from webapp.broker import ANSWER_SECONDS
-from webapp.execution.kinds.run import share_the_machine
+from webapp.execution.cores import share_the_machine
 from webapp.execution.secrets import Secrets
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease
-from webapp.serving.models import SERVING, Endpoint
+from webapp.serving.models import Endpoint
 from webapp.serving.relay import MAX_WAITING, REPLY_SECONDS, requests_key
 
 UNCLAIMED_SECONDS = 60
@@ -41,7 +41,7 @@ async def _serve(endpoint: Endpoint, lease: Lease[Endpoint]) -> None:
     )
     answering: set[asyncio.Task[None]] = set()
     async with open_served(config, endpoint.checkpoint.path) as models, broker, asyncio.TaskGroup() as tasks:
-        await in_database_thread(lease.update)(phase=SERVING)
+        await in_database_thread(lease.update)(phase="Serving", loaded_attempt=lease.attempt)
         busy_at = time.monotonic()
         while not await _has_idled_out(lease, time.monotonic() - busy_at):
             if len(answering) >= MAX_WAITING:

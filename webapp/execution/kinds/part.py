@@ -12,16 +12,16 @@ from trainer.jobs.collector import run_collector
 from trainer.learner.distributed.coordinator import ProcessLost
 from trainer.learner.launch import serve_node
 from webapp.execution.child import describe_failure, first_cause
-from webapp.execution.kinds.run import share_the_machine, unless_terminated
+from webapp.execution.cores import share_the_machine
 from webapp.execution.postgres.exchange import CollectorStore
 from webapp.execution.secrets import Secrets, redactor_of
 from webapp.execution.sources import sources_of
+from webapp.execution.termination import unless_terminated
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.transactions import OUTAGES
 from webapp.jobs.wake_ups import listening
 from webapp.runs.models import Handover, Part, Run
-from webapp.runs.parts import fail, requeue_without
 
 
 def perform(lease: Lease[Part], secrets: Secrets) -> bool:
@@ -40,7 +40,7 @@ def perform(lease: Lease[Part], secrets: Secrets) -> bool:
         # What a provider, an engine or the learner raised would only be raised again in the next part.
         if not isinstance(first_cause(error), (*OUTAGES, ProcessLost)):
             with contextlib.suppress(LeaseLost), lease.writing(), of_run.writing() as run:
-                fail(run, f"{part} on {part.worker}: {redactor_of(secrets)(describe_failure(error))}")
+                run.ask_to_fail(f"{part} on {part.worker}: {redactor_of(secrets)(describe_failure(error))}")
         raise
 
 
@@ -64,7 +64,7 @@ async def _serve(part: Part, config: RunConfig, lease: Lease[Part], of_run: Leas
     @patiently
     def requeue() -> bool:
         with contextlib.suppress(LeaseLost), of_run.writing() as run:
-            requeue_without(part, run)
+            run.requeue_without(part.worker)
             return True
         return False
 

@@ -9,9 +9,10 @@ from rollouts.environment import EnvironmentSpec
 from trainer.config import RunConfig
 from trainer.preflight.report import Check
 from trainer.preflight.run import preflight
-from webapp.execution.kinds.run import share_the_machine, unless_terminated
+from webapp.execution.cores import share_the_machine
 from webapp.execution.secrets import Secrets, redactor_of
 from webapp.execution.sources import tasks_of
+from webapp.execution.termination import unless_terminated
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease
 from webapp.launching.models import Preflight

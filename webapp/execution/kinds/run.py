@@ -1,52 +1,35 @@
-"""What the subprocess of a run or an export does. Only the work modules of jobs load torch."""
+"""What the subprocess of a training or evaluation run does."""
 
 import asyncio
 import contextlib
-import signal
-import threading
-import time
-from collections.abc import Coroutine
-from typing import Any
-
-from django.db import Error, connection
 
 from rollouts.collection.mixture import Source
-from rollouts.modeling.device import share_cores
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.jobs.evaluation import run_evaluation
-from trainer.jobs.export import export_checkpoint
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.learner.distributed.coordinator import ProcessLost
 from webapp.automation.mirror.feeding import mirroring
 from webapp.execution.child import first_cause
+from webapp.execution.cores import share_the_machine
 from webapp.execution.postgres import rollback
 from webapp.execution.postgres.exchange import LearnerExchange
 from webapp.execution.postgres.store import PostgresStore
 from webapp.execution.secrets import Secrets, redactor_of
 from webapp.execution.sources import sources_of
+from webapp.execution.termination import unless_terminated
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
-from webapp.jobs.models import Job, Status
 from webapp.jobs.transactions import OUTAGES
 from webapp.jobs.wake_ups import listening
-from webapp.runs.model_card import model_card
-from webapp.runs.models import Checkpoint, Export, Part, Run
-from webapp.runs.parts import restart
-from webapp.workers.models import Worker
-
-NEIGHBOUR_CHECK_SECONDS = 3
+from webapp.runs.models import Checkpoint, Run
 
 
-def perform(lease: Lease[Any], secrets: Secrets) -> bool:
-    """True if the job reached its end, False if it was interrupted."""
-    job = lease.model.objects.get(pk=lease.job_id)
-    if not (isinstance(job, Run) and job.config.get("deterministic")):  # Threads decide the order of sums.
-        share_the_machine(job)
-    if isinstance(job, Export):
-        _export(job, lease)
-        return True
+def perform(lease: Lease[Run], secrets: Secrets) -> bool:
+    run = Run.objects.get(pk=lease.job_id)
+    if not run.config.get("deterministic"):  # Threads decide the order of sums.
+        share_the_machine(run)
     try:
-        return _run(job, lease, secrets)
+        return _run(run, lease, secrets)
     except Exception as error:
         if isinstance(cause := first_cause(error), ProcessLost):
             asyncio.run(_ask_for_restart(lease, str(cause)))
@@ -70,26 +53,7 @@ def _run(run: Run, lease: Lease[Run], secrets: Secrets) -> bool:
 @patiently
 def _ask_for_restart(lease: Lease[Run], cause: str) -> None:
     with contextlib.suppress(LeaseLost), lease.writing() as run:
-        restart(run, cause)
-
-
-def share_the_machine(job: Job) -> None:
-    threading.Thread(target=_make_room_for_neighbours, args=[job.worker], daemon=True).start()
-
-
-def _make_room_for_neighbours(worker: str) -> None:
-    sharing = 1
-    while True:
-        try:
-            here = Worker.objects.filter(host__in=Worker.objects.filter(name=worker).values("host"))
-            running = {"status": Status.RUNNING, "worker__in": here.values("name")}
-            jobs = Run.objects.filter(**running).count() + Part.objects.filter(**running).count() or 1
-        except Error:
-            connection.close()
-        else:
-            if jobs != sharing:
-                share_cores(sharing := jobs)
-        time.sleep(NEIGHBOUR_CHECK_SECONDS)
+        run.ask_to_restart(cause)
 
 
 def _training_job(
@@ -124,18 +88,6 @@ async def _train(job: TrainingJob, store: PostgresStore, lease: Lease[Run]) -> b
         return False
 
 
-async def unless_terminated(work: Coroutine[Any, Any, None]) -> bool:
-    task = asyncio.create_task(work)
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, task.cancel)
-    await asyncio.wait([task])
-    loop.remove_signal_handler(signal.SIGTERM)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A late pause must not undo how the run has ended.
-    if not task.cancelled():
-        task.result()
-    return not task.cancelled()
-
-
 def _evaluate(run: Run, sources: list[Source], store: PostgresStore, lease: Lease[Run]) -> None:
     if failed := run.evaluations.filter(tasks=0):  # Nothing could be scored, and it has been resumed.
         with lease.writing():
@@ -144,14 +96,3 @@ def _evaluate(run: Run, sources: list[Source], store: PostgresStore, lease: Leas
     if not run.evaluations.exists():  # It may have been paused just after its result.
         config = EvaluationConfig.model_validate(run.config)
         asyncio.run(run_evaluation(config, sources, store, run.checkpoint.path if run.checkpoint else None))
-
-
-def _export(export: Export, lease: Lease[Export]) -> None:
-    gap = export_checkpoint(
-        export.checkpoint.path,
-        export.archive,
-        merged=export.format == Export.Format.MERGED,
-        card=model_card(export),
-        report=lambda phase: lease.update(phase=phase),
-    )
-    lease.update(logprob_gap=gap, size_bytes=export.archive.stat().st_size)

@@ -15,8 +15,7 @@ from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Rescore
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.models import ACTIVE, Status
-from webapp.runs.events import emit
-from webapp.runs.models import Checkpoint, Run
+from webapp.runs.models import Checkpoint, Run, emit
 from webapp.trajectories.models import Rollout
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from trainer.store.manifest import read_manifest
 from webapp.execution.postgres.retention import harmlessly, tidy_checkpoints
 from webapp.insights.models import Finding, Tally
 from webapp.jobs.lease import Lease
-from webapp.runs.events import emit
-from webapp.runs.models import Checkpoint, Event, Run
+from webapp.runs.models import Checkpoint, Event, Run, emit
 from webapp.trajectories.models import GIVEN_BACK, Group, Rollout
 
 logger = logging.getLogger(__name__)

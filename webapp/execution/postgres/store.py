@@ -25,8 +25,7 @@ from webapp.jobs.database_thread import in_database_thread, patiently
 from webapp.jobs.lease import Lease
 from webapp.jobs.transactions import bounded_transaction
 from webapp.jobs.wake_ups import wake
-from webapp.runs.events import emit
-from webapp.runs.models import Evaluation, Run, RunEnvironment, Step
+from webapp.runs.models import Evaluation, Run, RunEnvironment, Step, emit
 from webapp.trajectories.models import GIVEN_BACK, PENDING, Call, Group, Rollout
 from webapp.trajectories.records import load_groups, save_rollouts
 from webapp.trajectories.vocabularies import KeepsVocabulary

@@ -8,11 +8,12 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST, require_safe
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.authentication import user_of
 from webapp.launching import run_files, services
 from webapp.launching.forms import LaunchForm
 from webapp.launching.outline import Launch, clone_of, launch_of
 from webapp.launching.presets import PRESETS, SUGGESTED_MODEL
-from webapp.pages.responses import render_page, user_of, whole_number
+from webapp.pages.responses import render_page, whole_number
 from webapp.pages.schema_forms import flatten
 from webapp.projects.scope import usable
 from webapp.runs.models import Checkpoint, Run

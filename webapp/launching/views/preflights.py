@@ -10,10 +10,12 @@ from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
 from trainer.preflight.report import QUESTIONS, TITLES
+from webapp.accounts.authentication import user_of
 from webapp.errors import Conflict
 from webapp.launching import services
 from webapp.launching.outline import launch_of
-from webapp.pages.responses import listed, paged, render_page, user_of
+from webapp.pages.responses import paged, render_page
+from webapp.projects.context import listed
 
 
 def preflight_list(request: HttpRequest) -> HttpResponse:

@@ -7,9 +7,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from webapp.api.filters import WholeNumber
-from webapp.api.serializers import JOB_FIELDS, Body, id_field
-from webapp.api.views import Records
+from webapp.api.serializers import JOB_FIELDS, Body
 from webapp.jobs.models import Status
+from webapp.projects.api_base import Records, id_field
 from webapp.runs.api import FORBIDDEN_BY_STATUS
 from webapp.runs.models import Checkpoint
 from webapp.serving import services

@@ -1,4 +1,5 @@
-from webapp.environments.data_jobs import start_hub_import, start_preview
+from webapp.environments.hub.imports import start_hub_import
+from webapp.launching.previews import start_preview
 
 
 def add_one(owner, run):

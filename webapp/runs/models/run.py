@@ -1,20 +1,21 @@
+"""A run, its environments and its events."""
+
 import shutil
+import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from django.conf import settings
 from django.db import models, transaction
 
 from trainer.config import EvaluationConfig, RunConfig
-from webapp.accounts.models import ProjectRecord, User
+from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Dataset, Revision
-from webapp.errors import Conflict
 from webapp.fields import ExactJSONField
 from webapp.jobs.models import Holder, Job, Status
+from webapp.runs.viewers import wake_viewers
 
 MAX_NOTICES = 20
-STANDING = models.Q(superseded=False)
-M = TypeVar("M", bound=models.Model)
 
 
 class Run(ProjectRecord, Job):
@@ -45,9 +46,10 @@ class Run(ProjectRecord, Job):
     )
     notices = ExactJSONField(default=list, help_text="What the user should know, such as a fallback.")
     restarts = models.PositiveIntegerField(default=0, help_text="Abnormal ends since its last checkpoint.")
+    lacks_collector = models.BooleanField(default=False, help_text="Its learner waits for one to be placed.")
     last_seq = models.PositiveBigIntegerField(default=0, help_text="The `seq` of the newest event.")
 
-    saves_when_ended = True
+    saves_when_ended = uses_all_cores = True
 
     @property
     def folder(self) -> Path:
@@ -63,6 +65,11 @@ class Run(ProjectRecord, Job):
     @property
     def checkpoints_folder(self) -> Path:
         return self.folder / "checkpoints"
+
+    @property
+    def progress_path(self) -> Path:
+        """A file that its parts touch whenever they have moved."""
+        return self.folder / "parts" / "moved"
 
     @property
     def queue(self) -> str:
@@ -112,9 +119,57 @@ class Run(ProjectRecord, Job):
         return [each.revision.environment.secret_values() for each in self.environments.all()]
 
     def announce(self) -> None:
-        from webapp.runs.events import emit_status  # It imports this module.
+        emit(self.pk, ("status", self.status_event()))
 
-        emit_status(self)
+    def status_event(self) -> dict[str, Any]:
+        fields = ("status", "requested", "phase", "error", "step", "total_steps", "notices", "priority")
+        return {name: getattr(self, name) for name in (*fields, "queue_position")}
+
+    def ask_to_fail(self, error: str) -> None:
+        """Has it save a checkpoint and fail. The caller holds its row. The first cause stands."""
+        if not self.error and not self.requested:
+            self.change(requested=Status.FAILED, error=error)
+
+    def ask_to_restart(self, cause: str) -> None:
+        """Like `ask_to_fail`, for a cause that may pass: it is restarted, if it has restarts left."""
+        if not self.error and not self.requested:
+            self.change(requested=Status.QUEUED, error=cause)
+
+    def requeue_without(self, worker: str) -> None:
+        """Has it save and wait for another node, since this worker is leaving. The caller holds its row."""
+        if self.status == Status.RUNNING and not self.requested:
+            self.add_notice(
+                f"It was queued again at step {self.step}, because the worker {worker} shut down."
+            )
+            self.change(requested=Status.QUEUED)
+
+    def refuse_restart(self, cause: str) -> str | None:
+        if self.requested == Status.PAUSED or self.restarts < self.config["max_restarts"]:
+            return None
+        if not self.restarts:
+            return cause
+        first, newline, rest = cause.partition("\n")
+        times = "once" if self.restarts == 1 else f"{self.restarts} times"
+        return f"{first} It had been restarted {times} without reaching a new checkpoint.{newline}{rest}"
+
+    def note_restart(self, cause: str) -> None:
+        self.restarts += 1
+        self.save(update_fields=["restarts"])
+        self.add_notice(f"Attempt {self.attempt} ended at step {self.step}. {cause.splitlines()[0]}")
+
+    def patience(self) -> float | None:
+        return minutes * 60 if (minutes := self.config["stall_minutes"]) else None
+
+    def progress_of_suppliers(self) -> int | None:
+        """Only a change of the file's time counts, so machines need not agree on the time of day."""
+        if not self.is_separate:
+            return None
+        if not self.parts.filter(role="collector", status=Status.RUNNING, run_attempt=self.attempt).exists():
+            return time.monotonic_ns()  # The scheduler bounds a wait for a collector.
+        try:
+            return self.progress_path.stat().st_mtime_ns
+        except OSError:
+            return 0
 
     def tidy_up(self) -> None:
         is_final = self.status in (Status.SUCCEEDED, Status.STOPPED)  # A failed run can be resumed.
@@ -125,57 +180,6 @@ class Run(ProjectRecord, Job):
         transaction.on_commit(lambda: shutil.rmtree(published, ignore_errors=True))
 
 
-class Part(Job):
-    """A piece of a run with a process and a lease of its own. One that ends is replaced by a new row."""
-
-    class Role(models.TextChoices):
-        COLLECTOR = "collector", "Collector"
-        NODE = "node", "Learner node"
-
-    run = models.ForeignKey(Run, models.CASCADE, related_name="parts")
-    run_attempt = models.PositiveIntegerField(help_text="The attempt of the run that it serves.")
-    role = models.CharField(max_length=16, choices=Role)
-    number = models.PositiveSmallIntegerField(help_text="From 1. The run's own process is node 0.")
-    version = models.PositiveIntegerField(null=True, blank=True, help_text="What a collector's engine holds.")
-    created_at = models.DateTimeField(auto_now_add=True)
-
-    status_after_shutdown = Status.STOPPED
-    work = "webapp.execution.kinds.part"
-
-    def __str__(self) -> str:
-        return f"{self.get_role_display()} {self.number}"
-
-    @property
-    def folder(self) -> Path:
-        return self.run.folder / "parts" / str(self.pk)
-
-    @property
-    def queue(self) -> str:
-        return "rollouts" if self.role == Part.Role.COLLECTOR else "train"
-
-    def holder(self) -> Holder:
-        return Holder(str(self), self.run_id, self.run.name)
-
-    def may_begin(self) -> bool:
-        return Run.objects.filter(pk=self.run_id, status=Status.RUNNING, attempt=self.run_attempt).exists()
-
-    def asked_for(self) -> str:
-        return "" if self.may_begin() else Status.STOPPED
-
-    def secrets(self) -> list[dict[str, str]]:
-        return self.run.secrets() if self.role == Part.Role.COLLECTOR else []
-
-    def announce(self) -> None:
-        from webapp.runs.events import emit_part  # It imports this module.
-
-        emit_part(self)
-
-    def tidy_up(self) -> None:
-        from webapp.runs.parts import settle  # It imports this module.
-
-        settle(self)
-
-
 class Handover(models.Model):
     """What a running learner tells its parts. It is deleted when the attempt ends."""
 
@@ -184,7 +188,7 @@ class Handover(models.Model):
     leader_address = models.CharField(max_length=300, blank=True, help_text="Where the learner's nodes meet.")
     weights = models.JSONField(null=True, blank=True, help_text="The newest that were published.")
     evaluation_due = models.BooleanField(default=False)
-    evaluator = models.ForeignKey(Part, models.SET_NULL, null=True, blank=True, related_name="+")
+    evaluator = models.ForeignKey("Part", models.SET_NULL, null=True, blank=True, related_name="+")
 
     def __str__(self) -> str:
         return f"Hand-over of run {self.run_id}"
@@ -225,130 +229,6 @@ class RunEnvironment(models.Model):
         return self.eval_dataset or (self.dataset if self.run.kind == Run.Kind.EVALUATION else None)
 
 
-class Standing(models.Manager[M]):
-    """Leaves out what a rollback has undone, so that a run has each step once wherever it is read."""
-
-    def get_queryset(self) -> models.QuerySet[M]:
-        return super().get_queryset().filter(superseded=False)
-
-
-class Step(models.Model):
-    run = models.ForeignKey(Run, models.CASCADE, related_name="steps")
-    attempt = models.PositiveIntegerField()
-    step = models.PositiveIntegerField()
-    metrics = models.JSONField()
-    fates = models.JSONField(default=dict, blank=True, help_text="What it added to the ledger.")
-    superseded = models.BooleanField(default=False, help_text="The run resumed from an earlier checkpoint.")
-    created_at = models.DateTimeField(auto_now_add=True)
-
-    objects = Standing["Step"]()
-
-    class Meta:
-        constraints = [
-            models.UniqueConstraint(fields=["run", "step"], condition=STANDING, name="each_step_once")
-        ]
-
-    def __str__(self) -> str:
-        return f"Step {self.step}"
-
-    def summary(self) -> dict[str, Any]:
-        return {"step": self.step, **self.metrics}
-
-
-class Evaluation(models.Model):
-    """Held-out results of one version."""
-
-    run = models.ForeignKey(Run, models.CASCADE, related_name="evaluations")
-    attempt = models.PositiveIntegerField()
-    step = models.PositiveIntegerField()
-    tasks = models.PositiveIntegerField(help_text="How many tasks have a scored rollout.")
-    reward_mean = models.FloatField(null=True, blank=True)
-    reward_low = models.FloatField(
-        null=True, blank=True, help_text="The low end of a 95% interval over tasks."
-    )
-    reward_high = models.FloatField(null=True, blank=True, help_text="Its high end.")
-    metrics = models.JSONField(default=dict)
-    superseded = models.BooleanField(default=False, help_text="The run resumed from an earlier checkpoint.")
-    created_at = models.DateTimeField(auto_now_add=True)
-
-    objects = Standing["Evaluation"]()
-
-    class Meta:
-        constraints = [
-            models.UniqueConstraint(fields=["run", "step"], condition=STANDING, name="each_evaluation_once")
-        ]
-
-    def __str__(self) -> str:
-        return f"Evaluation at step {self.step}"
-
-    def summary(self) -> dict[str, Any]:
-        fields = ("step", "tasks", "reward_mean", "reward_low", "reward_high")
-        return {**{name: getattr(self, name) for name in fields}, **self.metrics}
-
-
-class Checkpoint(models.Model):
-    run = models.ForeignKey(Run, models.CASCADE, related_name="checkpoints", db_index=False)
-    attempt = models.PositiveIntegerField()
-    step = models.PositiveIntegerField()
-    relative_path = models.CharField(max_length=255, help_text="Its folder, within the run's.")
-    size_bytes = models.PositiveBigIntegerField()
-    pinned = models.BooleanField(default=False, help_text="Retention never removes a pinned checkpoint.")
-    created_at = models.DateTimeField(auto_now_add=True)
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["run", "step"], name="one_checkpoint_per_step")]
-
-    def __str__(self) -> str:
-        return f"Checkpoint at step {self.step}"
-
-    @property
-    def path(self) -> Path:
-        """A folder that `from_pretrained` loads."""
-        return self.run.folder / self.relative_path
-
-    def hold(self) -> None:
-        """Keeps retention, which chooses under the run's row, away until the caller's transaction ends."""
-        Run.objects.select_for_update().get(pk=self.run_id)
-        if not Checkpoint.objects.filter(pk=self.pk).exists():
-            raise Conflict("This checkpoint has just been removed.")
-
-
-class Export(Job):
-    """A checkpoint packed for download. It succeeds only once it has been reloaded and compared."""
-
-    class Format(models.TextChoices):
-        MERGED = "merged"
-        ADAPTER = "adapter"
-
-    checkpoint = models.ForeignKey(Checkpoint, models.CASCADE, related_name="exports")
-    format = models.CharField(max_length=16, choices=Format)
-    size_bytes = models.PositiveBigIntegerField(null=True, blank=True)
-    logprob_gap = models.FloatField(
-        null=True, blank=True, help_text="The largest difference between its logprobs and the checkpoint's."
-    )
-    created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
-    created_at = models.DateTimeField(auto_now_add=True)
-
-    def __str__(self) -> str:
-        return f"Export {self.pk} ({self.format})"
-
-    @property
-    def folder(self) -> Path:
-        return self.checkpoint.run.folder / "exports" / str(self.pk)
-
-    @property
-    def archive(self) -> Path:
-        return self.folder / "model.zip"
-
-    def holder(self) -> Holder:
-        return Holder("Export", self.checkpoint.run_id, self.checkpoint.run.name)
-
-    def announce(self) -> None:
-        from webapp.runs.events import emit_export  # It imports this module.
-
-        emit_export(self)
-
-
 class Event(models.Model):
     """What viewers are told, kept so that they can catch up. `seq` has no gaps within a run."""
 
@@ -366,3 +246,15 @@ class Event(models.Model):
 
     def message(self) -> dict[str, Any]:
         return {**self.data, "type": self.type, "seq": self.seq}
+
+
+@transaction.atomic
+def emit(run_id: int, *events: tuple[str, dict[str, Any]]) -> None:
+    """Stores events, each a type and its data. The run's row lock orders them as their transactions commit."""
+    run = Run.objects.filter(pk=run_id)
+    run.update(last_seq=models.F("last_seq") + len(events))
+    first = run.values_list("last_seq", flat=True).get() - len(events) + 1
+    Event.objects.bulk_create(
+        Event(run_id=run_id, seq=seq, type=kind, data=data) for seq, (kind, data) in enumerate(events, first)
+    )
+    wake_viewers(run_id)

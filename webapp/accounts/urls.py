@@ -1,0 +1,20 @@
+from django.contrib.auth.views import LogoutView
+from django.urls import path
+from rest_framework.routers import SimpleRouter
+
+from webapp.accounts import views
+from webapp.accounts.api import Tokens
+
+router = SimpleRouter(use_regex_path=False)
+router.register("tokens", Tokens)
+
+pages = [
+    path("sign-in/", views.SignIn.as_view(), name="sign-in"),
+    path("sign-in/<str:secret>/", views.sign_in_by_link, name="sign-in-link"),
+    path("sign-out/", LogoutView.as_view(), name="sign-out"),
+    path("account/", views.account, name="account"),
+    path("account/password/", views.set_password, name="password"),
+    path("account/tokens/", views.create_token, name="tokens"),
+    path("account/tokens/<int:pk>/revoke/", views.revoke_token, name="token-revoke"),
+]
+api = router.urls

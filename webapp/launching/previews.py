@@ -1,0 +1,35 @@
+"""Starts prompt previews, for pages and the API alike."""
+
+from django.db import transaction
+
+from rollouts.errors import InvalidInput
+from webapp.accounts.models import User
+from webapp.environments.models import PromptPreview, Revision
+from webapp.jobs.dispatch import WAITING
+from webapp.runs.code import check_model
+from webapp.workers.scheduler import schedule_soon
+
+
+@transaction.atomic
+def start_preview(
+    revision: Revision, *, model: str, max_tokens: int, context_length: int | None = None, user: User
+) -> PromptPreview:
+    if not (revision.dataset_id or revision.eval_dataset_id):
+        raise InvalidInput(
+            {"environment": "It has no dataset: its provider gives the tasks when a run starts."}
+        )
+    if context_length and max_tokens >= context_length:
+        raise InvalidInput({"max_tokens": "It must be below the context length, which includes the prompt."})
+    check_model(model, revision.environment.project_id, user)
+    preview = PromptPreview.objects.create(
+        project_id=revision.environment.project_id,
+        name=revision.environment.name,
+        created_by=user,
+        phase=WAITING,
+        revision=revision,
+        model=model,
+        max_tokens=max_tokens,
+        context_length=context_length,
+    )
+    schedule_soon()
+    return preview

@@ -1,0 +1,45 @@
+"""Which of a run's settings need the permission to write code."""
+
+import os
+import re
+
+from trainer.config import EvaluationConfig, RunConfig
+from trainer.config.loss import Distill
+from webapp.accounts.models import User
+from webapp.environments.hub.imports import HUB_NAME
+from webapp.projects.code import Found, may_write_code, require_code_permission
+from webapp.runs.models import Checkpoint
+
+
+def check_run_settings(
+    config: RunConfig | EvaluationConfig, project_id: int, user: User, *, is_checkpoint: bool = False
+) -> None:
+    """`is_checkpoint` says that a checkpoint is loaded, and `config.model` only names where it came from."""
+    if may_write_code(user):
+        return
+    found = {} if is_checkpoint else dict(_folder("config.model", config.model, project_id))
+    if config.engine.vllm.urls:
+        found["config.engine.vllm.urls"] = "A server's URL"
+    if isinstance(config, RunConfig):
+        if isinstance(config.loss, Distill):
+            found |= _folder("config.loss.teacher", config.loss.teacher, project_id)
+        found |= {f"config.mirror.{name}": "A mirror" for name, value in config.mirror if value}
+    require_code_permission(user, found)
+
+
+def check_model(name: str, project_id: int, user: User) -> None:
+    require_code_permission(user, dict(_folder("model", name, project_id)))
+
+
+def _folder(field: str, model: str, project_id: int) -> Found:
+    # A worker that was started in this directory would take the folder of that name.
+    is_hub_name = HUB_NAME.fullmatch(model) and not os.path.isdir(model)  # noqa: PTH112 (it never raises)
+    if not (is_hub_name or checkpoint_at(model, project_id)):
+        yield field, "A model that is neither a hub name nor one of this project's checkpoints"
+
+
+def checkpoint_at(folder: str, project_id: int) -> Checkpoint | None:
+    if not (match := re.search(r"/runs/([0-9]{1,18})/", folder)):
+        return None
+    found = Checkpoint.objects.filter(run=int(match[1]), run__project=project_id)
+    return next((each for each in found if str(each.path) == folder.rstrip("/")), None)

@@ -1,0 +1,17 @@
+from webapp.runs.models.part import Part
+from webapp.runs.models.results import Checkpoint, Evaluation, Export, Standing, Step
+from webapp.runs.models.run import Event, Handover, Run, RunEnvironment, emit
+
+__all__ = [
+    "Checkpoint",
+    "Evaluation",
+    "Event",
+    "Export",
+    "Handover",
+    "Part",
+    "Run",
+    "RunEnvironment",
+    "Standing",
+    "Step",
+    "emit",
+]
