@@ -123,7 +123,7 @@ def _make_runs(rollouts: int) -> None:
     """In empty tables, so that they get the ids that the large tables name."""
     from webapp.accounts.services import instance_owner
     from webapp.environments.services import Draft, create_dataset, create_environment
-    from webapp.runs.mixing import Share
+    from webapp.runs.mixing import MixEntry
     from webapp.runs.models import Evaluation, Run, Step
     from webapp.runs.services import launch_training
 
@@ -135,16 +135,14 @@ def _make_runs(rollouts: int) -> None:
         "rewards": [{"kind": "python", "name": "quality", "code": "def reward(completion):\n    return 0"}],
     }
     draft = Draft(name="explaining", dataset=dataset, eval_dataset=dataset, spec=spec)
-    shares = [Share(create_environment(draft, user=owner))]
+    mix = [MixEntry(create_environment(draft, user=owner))]
     for shape in rows.run_shapes(rollouts):
         sizes = {
             "steps": shape.steps,
             "groups_per_step": shape.groups_per_step,
             "group_size": shape.group_size,
         }
-        run = launch_training(
-            name=f"run {shape.id}", shares=shares, config={"model": "m", **sizes}, user=owner
-        )
+        run = launch_training(name=f"run {shape.id}", mix=mix, config={"model": "m", **sizes}, user=owner)
         Run.objects.filter(pk=run.pk).update(status="succeeded", attempt=1, step=shape.steps, phase="")
         steps = (
             Step(run=run, attempt=1, step=step, metrics=_metrics(step, shape, chance))

@@ -13,7 +13,7 @@ import typer
 
 from rollouts.chat.format import ChatFormat
 from rollouts.collection.collector import Collector, Plan
-from rollouts.collection.group_runner import Player
+from rollouts.collection.group_runner import GroupRunner
 from rollouts.collection.mixture import Member, Mixture
 from rollouts.engines.base import Request, Sampling
 from rollouts.environment import EnvironmentSpec
@@ -85,8 +85,8 @@ class Holding(Provider):
 
 def collector_of(provider: Provider, sampler: Sampler, rollouts: int, store: MemoryStore) -> Collector:
     spec = EnvironmentSpec(max_concurrency=rollouts)
-    player = Player("held", spec, provider, Scorer([]), Redactor({}))
-    mixture = Mixture([Member("held", 1, player, Tasks("held", [{"prompt": ""}], spec), None)])
+    runner = GroupRunner("held", spec, provider, Scorer([]), Redactor({}))
+    mixture = Mixture([Member("held", 1, runner, Tasks("held", [{"prompt": ""}], spec), None)])
     plan = Plan(rollouts // GROUP_SIZE, GROUP_SIZE, max_staleness=0, total_steps=1, seed=0, shuffle=False)
     return Collector(plan, mixture, sampler, store)
 

@@ -21,7 +21,7 @@ from trainer.metrics.names import STEP_METRICS  # noqa: E402
 from webapp.accounts.services import instance_owner  # noqa: E402
 from webapp.environments.services import Draft, create_dataset, create_environment  # noqa: E402
 from webapp.insights.models import Tally  # noqa: E402
-from webapp.runs.mixing import Share  # noqa: E402
+from webapp.runs.mixing import MixEntry  # noqa: E402
 from webapp.runs.models import Checkpoint, Evaluation, Run, Step  # noqa: E402
 from webapp.runs.services import launch_training, stop_run  # noqa: E402
 from webapp.trajectories.models import Group, Rollout  # noqa: E402
@@ -38,8 +38,8 @@ def store_run(steps: int) -> Run:
         name="words", dataset=dataset, eval_dataset=dataset, spec={"rewards": [{"kind": "think_format"}]}
     )
     config = {"model": "made-up", "steps": steps, "groups_per_step": GROUPS, "group_size": SIZE}
-    shares = [Share(create_environment(draft, user=user))]
-    run = stop_run(launch_training(name="long run", shares=shares, config=config, user=user))
+    mix = [MixEntry(create_environment(draft, user=user))]
+    run = stop_run(launch_training(name="long run", mix=mix, config=config, user=user))
     Run.objects.filter(pk=run.pk).update(step=steps, attempt=1)
     own, numbers, pinned = {"run": run, "attempt": 1}, range(1, steps + 1), run.first
     Step.objects.bulk_create((Step(**own, step=step, metrics=_metrics(step, rng)) for step in numbers), 1000)

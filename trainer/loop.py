@@ -16,7 +16,7 @@ from trainer.config import RunConfig
 from trainer.learner.learner import Learner
 from trainer.learner.optimizer import learning_rate
 from trainer.learner.saver import Saver
-from trainer.metrics.early_stopping import StallWatch
+from trainer.metrics.early_stopping import EarlyStopping
 from trainer.metrics.names import STEP_METRICS
 from trainer.metrics.summaries import StepClock, environment_metrics, group_metrics, peak_memory_mb
 from trainer.sampling.collection import Collection
@@ -34,7 +34,7 @@ class Training:
     learner: Learner
     evaluates: bool
     clock: StepClock
-    stalls: StallWatch
+    early_stopping: EarlyStopping
     saver: Saver
     environments: list[str]
     evaluated_step: int | None = None
@@ -77,7 +77,7 @@ class Training:
 
     def _is_finished(self) -> bool:
         out_of_time = self.config.max_minutes and self.clock.train_seconds >= self.config.max_minutes * 60
-        return bool(self.version == self.total_steps or out_of_time or self.stalls.stall())
+        return bool(self.version == self.total_steps or out_of_time or self.early_stopping.verdict())
 
     async def _shielded(self, work: Any) -> None:
         """Lets `work` finish even if the loop is cancelled, so that weights and records never disagree."""
@@ -102,7 +102,7 @@ class Training:
         record = StepRecord(step, groups, batch.flat, replaced, dict.fromkeys(STEP_METRICS) | metrics)
         await self.store.record_step(record)
         self._recorded = step
-        self.stalls.observe(record, learned=bool(batch.samples))
+        self.early_stopping.observe(record, learned=bool(batch.samples))
         if self.learner.token_budget < self.config.token_budget:
             await self.store.notify(
                 f"Memory ran out, so token_budget was lowered to {self.learner.token_budget}."
@@ -137,18 +137,18 @@ class Training:
             model=self.config.model,
             model_revision=self.learner.models.revision,
             train_seconds=self.clock.train_seconds,
-            reward_range=self.stalls.reward_range,
+            reward_range=self.early_stopping.reward_range,
             total_steps=self.total_steps,
             seed=self.config.seed,
             consumed=await self.store.consumed(),
-            streak=self.stalls.streak,
+            streak=self.early_stopping.streak,
         )
         await self.saver.save(manifest)
 
     async def _conclude(self) -> None:
-        if stall := self.stalls.stall(at_end=True):
-            if not stall.solved:
-                raise CoppiceError(stall.reason)
-            await self.store.notify(f"Training ended at step {self.version}. {stall.reason}")
-        elif reason := self.stalls.idle_throughout():
+        if stop := self.early_stopping.verdict(at_end=True):
+            if not stop.solved:
+                raise CoppiceError(stop.reason)
+            await self.store.notify(f"Training ended at step {self.version}. {stop.reason}")
+        elif reason := self.early_stopping.idle_throughout():
             await self.store.notify(f"No step changed the weights. {reason}")

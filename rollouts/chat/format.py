@@ -126,13 +126,13 @@ class ChatFormat:
 
     def _probe_call_form(self) -> CallForm | None:
         """The form in which the template writes a call, if it lists tools and the form can be read."""
-        function = {"name": "probe", "arguments": {"text": "a"}}
+        function = {"name": "example", "arguments": {"text": "a"}}
         parameters = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
-        tool = {"name": "probe", "description": "Listed.", "parameters": parameters}
+        tool = {"name": "example", "description": "Listed.", "parameters": parameters}
         messages: list[Message] = [
             _QUESTION,
             {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]},
-            {"role": "tool", "name": "probe", "content": "Done."},
+            {"role": "tool", "name": "example", "content": "Done."},
         ]
         text = self._probe(messages, [{"type": "function", "function": tool}])
         forms = (Hermes(), QwenXml(self._tokenizer), Llama3())

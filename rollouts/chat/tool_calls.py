@@ -16,7 +16,7 @@ _BLOCK = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 
 class CallForm(ABC):
     signature: ClassVar[str]
-    """How a template of this family writes the call `probe(text="a")`, less whitespace."""
+    """How a template of this family writes the call `example(text="a")`, less whitespace."""
 
     def split(self, text: str, tools: Tools, *, begins_with_reasoning: bool) -> tuple[str, list[ToolCall]]:
         """A reply's prose and its tool calls. If one cannot be read, the text is kept whole as the prose."""
@@ -47,7 +47,7 @@ class _TaggedForm(CallForm):
 class Hermes(_TaggedForm):
     """JSON between tags, as Hermes, Qwen2.5 and Qwen3 write it."""
 
-    signature = '<tool_call>{"name":"probe","arguments":{"text":"a"}}</tool_call>'
+    signature = '<tool_call>{"name":"example","arguments":{"text":"a"}}</tool_call>'
 
     def _read(self, body: str, tools: Tools) -> ToolCall:
         try:
@@ -65,7 +65,7 @@ class Hermes(_TaggedForm):
 class QwenXml(_TaggedForm):
     """A tag for each parameter, as Qwen3-Coder and Qwen3.5 write it. The tool's schema gives the types."""
 
-    signature = "<tool_call><function=probe><parameter=text>a</parameter></function></tool_call>"
+    signature = "<tool_call><function=example><parameter=text>a</parameter></function></tool_call>"
     # transformers skips what it cannot read, which would run a tool with an argument missing.
     _WELL_FORMED = re.compile(
         r"\s*<function=[^<>\n]+>(?>\s*<parameter=[^<>\n]+>(?:(?!\n<parameter=).)*?</parameter>)*\s*</function>\s*",
@@ -108,7 +108,7 @@ class QwenXml(_TaggedForm):
 class Llama3(CallForm):
     """A reply that is one JSON object and nothing else."""
 
-    signature = '<|end_header_id|>{"name":"probe","parameters":{"text":"a"}}'
+    signature = '<|end_header_id|>{"name":"example","parameters":{"text":"a"}}'
     _OPENING = re.compile(r'<\|python_tag\|>|\{\s*"(name"|type"\s*:\s*"function")')
 
     def _find(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:

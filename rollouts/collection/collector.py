@@ -7,13 +7,13 @@ never by throwing finished work away, which would favour short rollouts.
 import asyncio
 from dataclasses import dataclass
 
-from rollouts.collection.deterministic_batching import Lockstep
+from rollouts.collection.deterministic_batching import DeterministicBatcher
 from rollouts.collection.group_runner import Round
 from rollouts.collection.mixture import Mixture
 from rollouts.collection.queue import GroupQueue, Ticket
 from rollouts.collection.seeds import derive_seed
 from rollouts.policy import Sampler
-from rollouts.runtime.wake_up import Bell
+from rollouts.runtime.wake_up import WakeUp
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class Collector:
         mixture: Mixture,
         sampler: Sampler,
         queue: GroupQueue,
-        lockstep: Lockstep | None = None,
+        batcher: DeterministicBatcher | None = None,
     ) -> None:
         self._plan, self._mixture, self._sampler, self._queue = plan, mixture, sampler, queue
-        self._lockstep = lockstep
+        self._batcher = batcher
         self._version: int | None = None
         self._may_admit = asyncio.Event()
-        self.delivered = Bell()
-        """Rung whenever a group has been stored."""
+        self.delivered = WakeUp()
+        """Notified whenever a group has been stored."""
 
     def admit_for(self, version: int) -> None:
         """Says that the engine holds `version`."""
@@ -71,8 +71,8 @@ class Collector:
         position, draw = self._mixture.pick(ticket.draw)
         member = self._mixture.members[position]
         index = member.tasks.index_of(draw, seed=plan.seed, shuffle=plan.shuffle)
-        round_ = Round(self._sampler, plan.group_size, version, plan.total_steps, self._lockstep)
-        group = await member.player.play(member.tasks, index, round_, derive_seed(plan.seed, ticket.draw))
+        round_ = Round(self._sampler, plan.group_size, version, plan.total_steps, self._batcher)
+        group = await member.runner.play(member.tasks, index, round_, derive_seed(plan.seed, ticket.draw))
         group.id, group.environment = ticket.group, position
         await self._queue.finish(group)
-        self.delivered.ring()
+        self.delivered.notify()

@@ -29,15 +29,15 @@ class Room:
 class Seat:
     """One rollout's engine."""
 
-    lockstep: "Lockstep"
+    batcher: "DeterministicBatcher"
     room: Room
     context_length: int
 
     async def generate(self, request: Request) -> Call:
-        return await self.lockstep.generate(self, request)
+        return await self.batcher.generate(self, request)
 
     def leave(self) -> None:
-        self.lockstep.leave(self)
+        self.batcher.leave(self)
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class _Asked:
     turn: asyncio.Future[None]
 
 
-class Lockstep:
+class DeterministicBatcher:
     def __init__(self, new_engine: Callable[[], TimedEngine]) -> None:
         self._new_engine, self._engine = new_engine, new_engine()
         self._seated: Counter[Room] = Counter()

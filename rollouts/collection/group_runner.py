@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from rollouts.collection.deterministic_batching import Lockstep, Room
+from rollouts.collection.deterministic_batching import DeterministicBatcher, Room
 from rollouts.collection.faults import FaultWatch
 from rollouts.collection.seeds import derive_seed
 from rollouts.environment import EnvironmentSpec
@@ -33,11 +33,11 @@ class Round:
     size: int
     step: int
     total_steps: int | None = None
-    lockstep: Lockstep | None = None
+    batcher: DeterministicBatcher | None = None
     """Takes the place of the sampler's engine, in a deterministic run."""
 
 
-class Player:
+class GroupRunner:
     def __init__(
         self, name: str, spec: EnvironmentSpec, provider: Provider, scorer: Scorer, redact: Redactor
     ) -> None:
@@ -62,9 +62,9 @@ class Player:
     def _begin(
         self, siblings: asyncio.TaskGroup, task: Task, round_: Round, seed: int
     ) -> asyncio.Task[Rollout]:
-        if not round_.lockstep:
+        if not round_.batcher:
             return siblings.create_task(self._retrying(task, round_.sampler, seed))
-        seat = round_.lockstep.seat(self._room)
+        seat = round_.batcher.seat(self._room)
         playing = siblings.create_task(self._retrying(task, replace(round_.sampler, engine=seat), seed))
         playing.add_done_callback(lambda _: seat.leave())
         return playing
@@ -130,9 +130,9 @@ class Player:
 
 
 @asynccontextmanager
-async def open_player(name: str, spec: EnvironmentSpec, resources: Resources) -> AsyncIterator[Player]:
+async def open_player(name: str, spec: EnvironmentSpec, resources: Resources) -> AsyncIterator[GroupRunner]:
     async with (
         open_scorer(spec.rewards, resources.secrets) as scorer,
         spec.provider.open(resources) as provider,
     ):
-        yield Player(name, spec, provider, scorer, Redactor(resources.secrets))
+        yield GroupRunner(name, spec, provider, scorer, Redactor(resources.secrets))

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from rollouts.chat.format import ChatFormat
-from rollouts.collection.group_runner import Player, open_player
+from rollouts.collection.group_runner import GroupRunner, open_player
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.gateway.server import Gateway
@@ -29,7 +29,7 @@ class Source:
 class Member:
     name: str
     weight: float
-    player: Player
+    runner: GroupRunner
     tasks: Tasks
     held_out: Tasks | None
 
@@ -72,23 +72,23 @@ async def open_mixture(
         members = []
         for source in sources:
             resources = Resources(gateway, source.secrets, notify)
-            player = await stack.enter_async_context(open_player(source.name, source.spec, resources))
+            runner = await stack.enter_async_context(open_player(source.name, source.spec, resources))
             tasks, held_out = source.tasks, source.held_out
             if tasks is None:
-                tasks = await _discovered(source, player, held_out=False)
-                held_out = held_out or await _discovered(source, player, held_out=True)
+                tasks = await _discovered(source, runner, held_out=False)
+                held_out = held_out or await _discovered(source, runner, held_out=True)
             if tasks is None:
                 raise CoppiceError(
                     f"Environment '{source.name}' has no dataset, and its provider has no tasks."
                 )
             for each in filter(None, (tasks, held_out)):
                 each.check()
-            members.append(Member(source.name, source.weight, player, tasks, held_out))
+            members.append(Member(source.name, source.weight, runner, tasks, held_out))
         yield Mixture(members)
 
 
-async def _discovered(source: Source, player: Player, *, held_out: bool) -> Tasks | None:
-    rows = await player.provider.tasks(held_out=held_out)
+async def _discovered(source: Source, runner: GroupRunner, *, held_out: bool) -> Tasks | None:
+    rows = await runner.provider.tasks(held_out=held_out)
     if not rows:
         return None
     tasks = Tasks(f"{source.name} ({'held out' if held_out else 'training'})", rows, source.spec)

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from rollouts.engines.config import EngineConfig
 from rollouts.engines.torch_engine import TorchEngine
-from rollouts.engines.weight_check import ROUNDING, ProbeWatch
-from rollouts.engines.weights import PROBE_IDS, Weights
+from rollouts.engines.weight_check import ROUNDING, WeightCheck
+from rollouts.engines.weights import CANARY_IDS, Weights
 from rollouts.errors import CoppiceError
 from rollouts.modeling.device import on_device
 from rollouts.modeling.language_model import LanguageModel
@@ -30,7 +30,7 @@ class TorchReplica(TorchEngine):
         )
         self._held: str | None = None
         self._adapter: Any = None
-        self._probes = ProbeWatch("The torch engine", ROUNDING["float32"])
+        self._check = WeightCheck("The torch engine", ROUNDING["float32"])
 
     async def load(self, weights: Weights) -> None:
         """Files are read while sampling goes on. Only the copy takes a turn on the device."""
@@ -52,7 +52,7 @@ class TorchReplica(TorchEngine):
             else:
                 for name, parameter in self._model.module.named_parameters():
                     parameter.copy_(tensors[name])
-            self._probes.check(weights, self._model.exact_logprobs(PROBE_IDS))
+            self._check.check(weights, self._model.exact_logprobs(CANARY_IDS))
         self._held, self._model.version = weights.name, weights.version
 
     def _adapt(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:

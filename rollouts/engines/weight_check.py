@@ -1,5 +1,6 @@
-"""Tells whether an engine has really taken new weights, from what it and the learner make of a fixed row.
+"""Tells whether an engine has really taken new weights, from what it and the learner make of a canary.
 
+The canary is a fixed row of tokens.
 There are two signs of old weights. The engine's answer may be nearer to an earlier version's than to this
 one's, which shows once the learner has moved further than the engine rounds. In 16 bits that takes many steps,
 but there the least real change rounds differently everywhere, so an answer that repeats to the bit gives it away.
@@ -28,10 +29,10 @@ class StaleWeights(CoppiceError):
 
 class _Earlier(NamedTuple):
     title: str
-    probe: Sequence[float]
+    canary: Sequence[float]
 
 
-class ProbeWatch:
+class WeightCheck:
     """An update that is too small to see through an engine's rounding adds to the next, until they show."""
 
     def __init__(self, engine: str, tolerance: float) -> None:
@@ -46,12 +47,12 @@ class ProbeWatch:
         self._base = _Earlier("the base model", found)
 
     def check(self, weights: Weights, found: Sequence[float], *, may_round_away: bool = False) -> None:
-        """`found` is what the engine gives for the probe, now that it claims to hold `weights`.
+        """`found` is what the engine gives for the canary, now that it claims to hold `weights`.
 
         `may_round_away` says that they are known to have arrived, in a narrower format than the learner's.
         Steps smaller than its spacing then rightly leave the engine where it was.
         """
-        if (expected := weights.probe) is None:
+        if (expected := weights.canary) is None:
             return
         if not may_round_away and (old := self._repeated(found, expected) or self._nearer(found, expected)):
             raise StaleWeights(
@@ -61,7 +62,7 @@ class ProbeWatch:
         if not (gap := _distance(found, expected)) <= self._tolerance:
             raise StaleWeights(
                 f"{self._engine} disagrees with the learner about version {weights.version}: their logprobs of "
-                f"a fixed probe differ by {gap:.2g}, where rounding explains {self._tolerance:g}. It holds "
+                f"a fixed prompt differ by {gap:.2g}, where rounding explains {self._tolerance:g}. It holds "
                 "another model, or took only part of the update."
             )
         current = _Earlier(f"version {weights.version}", expected)
@@ -75,18 +76,18 @@ class ProbeWatch:
 
     def _repeated(self, found: Sequence[float], expected: Sequence[float]) -> _Earlier | None:
         earlier = self._answers.get(tuple(found))
-        return earlier if earlier and _distance(expected, earlier.probe) >= MUST_CHANGE_A_BIT else None
+        return earlier if earlier and _distance(expected, earlier.canary) >= MUST_CHANGE_A_BIT else None
 
     def _nearer(self, found: Sequence[float], expected: Sequence[float]) -> _Earlier | None:
         if self._confirmed:  # Before that, the engine's error is unknown.
             for earlier in filter(None, (self._confirmed, self._base)):
-                is_nearer = _distance(found, earlier.probe) < _distance(found, expected) / 2
+                is_nearer = _distance(found, earlier.canary) < _distance(found, expected) / 2
                 if is_nearer and self._is_clear(expected, earlier):
                     return earlier
         return None
 
     def _is_clear(self, expected: Sequence[float], earlier: _Earlier) -> bool:
-        return _distance(expected, earlier.probe) >= min(CLEAR_MARGIN * self._error, self._tolerance)
+        return _distance(expected, earlier.canary) >= min(CLEAR_MARGIN * self._error, self._tolerance)
 
 
 def _distance(first: Sequence[float], second: Sequence[float]) -> float:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from rollouts.engines.base import Engine
 
-PROBE_IDS = [(37 * position * position + 11 * position) % 241 + 3 for position in range(65)]
+CANARY_IDS = [(37 * position * position + 11 * position) % 241 + 3 for position in range(65)]
 """A fixed row of tokens. It means nothing, so the model is unsure of it, and any update moves its logprobs."""
 
 
@@ -19,8 +19,8 @@ class Weights:
     folder: Path | None
     """A peft adapter, or else a model in safetensors. It appears whole or not at all."""
     is_adapter: bool
-    probe: list[float] | None = None
-    """The learner's logprobs of `PROBE_IDS[1:]`, in float32 at temperature 1. None where there is no learner."""
+    canary: list[float] | None = None
+    """The learner's logprobs of `CANARY_IDS[1:]`, in float32 at temperature 1. None where there is no learner."""
     checksum: int | None = None
     """`checksum_of` the full weights as they are stored or sent."""
     tensors: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)

@@ -1,6 +1,6 @@
 """RMS norms and gated MLPs that pass over memory less often, and keep less for the backward pass.
 
-A layer is replaced only if it looks like one of these and gives the same result on a probe.
+A layer is replaced only if it looks like one of these and gives the same result on a sample.
 """
 
 import functools
@@ -68,9 +68,9 @@ def fuse_layers(model: Any) -> None:
 def _replace_if_same(layer: Any, forward: Callable[[Any, Tensor], Tensor], weight: Tensor) -> None:
     # Off centre and large, so that a layer which centres or clamps its values gives itself away.
     width = weight.shape[-1]
-    probe = (torch.arange(2 * width).sin().view(1, 2, width) + 0.5).to(weight)
-    probe[0, 1] *= 100
+    sample = (torch.arange(2 * width).sin().view(1, 2, width) + 0.5).to(weight)
+    sample[0, 1] *= 100
     with suppress(AttributeError, RuntimeError, TypeError):  # It is of another kind after all.
         takes_one = len(inspect.signature(layer.forward).parameters) == 1
-        if takes_one and torch.allclose(forward(layer, probe), layer(probe), 1e-4, 1e-6):
+        if takes_one and torch.allclose(forward(layer, sample), layer(sample), 1e-4, 1e-6):
             layer.forward = functools.partial(forward, layer)

@@ -127,7 +127,7 @@ class LanguageModel:
 
 
 def _obstacle_to_trees(config: Any) -> str | None:
-    """What a short probe would miss."""
+    """What a short trial pass would miss."""
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has layers of the kind {', '.join(sorted(others))}"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":

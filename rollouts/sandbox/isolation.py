@@ -13,18 +13,18 @@ from rollouts.sandbox.interpreter import Interpreter, find_interpreter
 from rollouts.sandbox.workspace import Isolation, Sandbox
 
 OPT_IN = "COPPICE_ALLOW_UNSANDBOXED"
-PROBE_SECONDS = 60
+CHECK_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Finding:
+class IsolationResult:
     works: bool
     user: int | None = None
     problem: str = ""
     """Why the strongest isolation does not work, if it does not."""
 
 
-_findings: dict[tuple[str, Interpreter], Finding] = {}
+_results: dict[tuple[str, Interpreter], IsolationResult] = {}
 
 
 async def open_sandbox(settings: SandboxSettings, notify: Callable[[str], Awaitable[None]]) -> Sandbox:
@@ -32,9 +32,9 @@ async def open_sandbox(settings: SandboxSettings, notify: Callable[[str], Awaita
     interpreter = await find_interpreter(settings.python)
     mounts = [bubblewrap.checked_mount(mount) for mount in settings.mounts]
     program = shutil.which("bwrap") or ""
-    if (program, interpreter) not in _findings:
-        _findings[program, interpreter] = await _probe(program, interpreter)
-    finding, isolation = _findings[program, interpreter], None
+    if (program, interpreter) not in _results:
+        _results[program, interpreter] = await _probe(program, interpreter)
+    finding, isolation = _results[program, interpreter], None
     if finding.works:
         isolation = _isolation(program, finding.user, interpreter, mounts, network=settings.network)
         if finding.problem:
@@ -56,23 +56,23 @@ async def open_sandbox(settings: SandboxSettings, notify: Callable[[str], Awaita
     return Sandbox(interpreter, isolation, settings.memory_mb, settings.max_processes, settings.max_file_mb)
 
 
-async def _probe(program: str, interpreter: Interpreter) -> Finding:
+async def _probe(program: str, interpreter: Interpreter) -> IsolationResult:
     if not program:
-        return Finding(works=False, problem="bwrap is not on PATH")
+        return IsolationResult(works=False, problem="bwrap is not on PATH")
     problem = ""
     # Root is exempt from the limit on processes, and owns the system's files even without its privileges.
     for user in (bubblewrap.NOBODY, None) if os.geteuid() == 0 else (None,):
         sandbox = Sandbox(interpreter, _isolation(program, user, interpreter, [], network=False))
         try:
             async with sandbox.workspace() as workspace:
-                result = await workspace.run(["python", "-c", "pass"], timeout=PROBE_SECONDS)
+                result = await workspace.run(["python", "-c", "pass"], timeout=CHECK_SECONDS)
             if result.exit_code == 0:
-                return Finding(works=True, user=user, problem=problem)
+                return IsolationResult(works=True, user=user, problem=problem)
             details = f"Python {result.ending}\n{result.stderr}"
         except InfrastructureError as error:
             details = str(error)
         problem = details.strip().splitlines()[-1].rstrip(".")
-    return Finding(works=False, problem=problem)
+    return IsolationResult(works=False, problem=problem)
 
 
 def _isolation(

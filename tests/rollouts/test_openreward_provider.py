@@ -216,7 +216,7 @@ async def test_tasks_are_discovered(server, by_index_only, limit):
         (member,) = mixture.members
         assert (member.tasks.rows, member.held_out.rows) == (SPECS["learn"][:limit], SPECS["exam"])
         assert (
-            "exam (1 tasks), learn (300 tasks). Its tools are: act." in await member.player.provider.check()
+            "exam (1 tasks), learn (300 tasks). Its tools are: act." in await member.runner.provider.check()
         )
 
 

@@ -4,23 +4,23 @@ import pytest
 import torch
 
 from rollouts.engines.checksum import checksum_of
-from rollouts.engines.weight_check import ROUNDING, ProbeWatch, StaleWeights
+from rollouts.engines.weight_check import ROUNDING, StaleWeights, WeightCheck
 from rollouts.engines.weights import Weights
 
 
 def learner(version, distance):
-    """Weights whose probe lies `distance` from the base model's."""
+    """Weights whose canary lies `distance` from the base model's."""
     return Weights(version, str(version), None, False, [-5 + distance * (-1) ** each for each in range(64)])
 
 
 def engine(weights, error, batch=0):
     """What an engine that holds them answers. Its rounding depends on them, and on what else it computes."""
     noise = random.Random(f"{weights.version} {batch}")
-    return [value + noise.gauss(0, error) for value in weights.probe]
+    return [value + noise.gauss(0, error) for value in weights.canary]
 
 
 def watching(dtype, error):
-    watch, base = ProbeWatch("The engine", ROUNDING[dtype]), learner(0, 0)
+    watch, base = WeightCheck("The engine", ROUNDING[dtype]), learner(0, 0)
     watch.note_base(engine(base, error))
     watch.check(base, engine(base, error))
     return watch
@@ -78,7 +78,7 @@ def test_steps_that_the_cast_drops_pass_while_they_are_within_rounding():
 @pytest.mark.parametrize("found", [-4.0, float("nan")])
 def test_another_model_is_refused_at_the_first_check(found):
     with pytest.raises(StaleWeights, match="It holds another model"):
-        ProbeWatch("The engine", ROUNDING["float32"]).check(learner(0, 0), [found] * 64)
+        WeightCheck("The engine", ROUNDING["float32"]).check(learner(0, 0), [found] * 64)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -15,7 +15,7 @@ from rollouts.types import Call
 from trainer.algorithm.batch import Sample
 from trainer.config import RunConfig
 from trainer.config.learner import LearnerConfig
-from trainer.learner.checkpoints import read_optimizer, seal
+from trainer.learner.checkpoints import commit_folder, read_optimizer
 from trainer.learner.launch import open_learner, serve_node
 from trainer.store.manifest import Manifest
 
@@ -125,13 +125,13 @@ async def assert_same_steps(several, one, tolerance=1e-4):
     for seed, budget in enumerate([1000, 14, 1]):
         await assert_same_step(several, one, random_samples(seed), budget, tolerance)
     await assert_same_step(several, one, random_samples(3, rollouts=1, calls=1), tolerance=tolerance)
-    assert await several.probe() == pytest.approx(await one.probe(), abs=10 * tolerance)
+    assert await several.canary() == pytest.approx(await one.canary(), abs=10 * tolerance)
 
 
 async def save(learner, folder):
     policy = learner.models.policy
     await learner.write_checkpoint(Manifest(policy.version, policy.name, None, 0.0, None), folder)
-    seal(folder)
+    commit_folder(folder)
     return folder
 
 

@@ -54,4 +54,4 @@ async def play(replies, *, row=None, size=None, sampler=None, secrets=None, noti
 
     async with open_mixture([Source("test", spec, tasks, secrets=secrets or {})], notify) as mixture:
         round_ = Round(sampler or scripted_sampler(replies), size or len(replies), step=3, total_steps=9)
-        return (await mixture.members[0].player.play(tasks, 0, round_, seed=0)).rollouts
+        return (await mixture.members[0].runner.play(tasks, 0, round_, seed=0)).rollouts

@@ -12,7 +12,7 @@ from rollouts.engines.base import Request, Sampling
 from rollouts.engines.checksum import checksum_of
 from rollouts.engines.config import EngineConfig
 from rollouts.engines.vllm.launch import Serving
-from rollouts.engines.weights import PROBE_IDS, Weights
+from rollouts.engines.weights import CANARY_IDS, Weights
 from rollouts.schema import parse
 
 PROMPT = [(7 * position) % 200 + 5 for position in range(70)]
@@ -52,7 +52,7 @@ async def until(condition, seconds=60):
         await asyncio.sleep(0.02)
 
 
-class Publisher:
+class WeightSync:
     """A model in transformers, whose steps are random."""
 
     def __init__(self, base, folder, *, lora_rank=None, device="cpu"):
@@ -77,17 +77,17 @@ class Publisher:
 
     def publish(self, dtype=torch.float32, *, in_memory=False):
         name = uuid.uuid4().hex
-        folder, probe = self._folder / name, self.logprobs(PROBE_IDS[:1], PROBE_IDS[1:], 1.0)
+        folder, canary = self._folder / name, self.logprobs(CANARY_IDS[:1], CANARY_IDS[1:], 1.0)
         if self._is_adapter:
             self.module.save_pretrained(folder)
-            return Weights(self.version, name, folder, True, probe)
+            return Weights(self.version, name, folder, True, canary)
         tensors = {key: each.detach().to(dtype, copy=True) for key, each in self.module.named_parameters()}
         checksum = sum(map(checksum_of, tensors.values()))
         if in_memory:
-            return Weights(self.version, name, None, False, probe, checksum, tensors)
+            return Weights(self.version, name, None, False, canary, checksum, tensors)
         self.module.config.save_pretrained(folder)
         save_file(tensors, folder / "model.safetensors")
-        return Weights(self.version, name, folder, False, probe, checksum)
+        return Weights(self.version, name, folder, False, canary, checksum)
 
     @torch.no_grad()
     def logits(self, prompt, output):

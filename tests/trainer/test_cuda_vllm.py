@@ -11,7 +11,7 @@ from rollouts.engines.vllm.launch import open_vllm
 from rollouts.engines.weight_check import ROUNDING, StaleWeights
 from rollouts.schema import parse
 from tests.support.models import save_tiny_model
-from tests.support.vllm_runs import Publisher, request, serving
+from tests.support.vllm_runs import WeightSync, request, serving
 from trainer.config import RunConfig
 from trainer.sampling.engine_choice import choose_engine
 
@@ -39,7 +39,7 @@ async def test_the_server_follows_a_learner_on_a_gpu(tmp_path, gpus, lora_rank, 
     settings = {"model": str(model), "engine": {"vllm": vllm}, "lora": lora_rank and {"rank": lora_rank}}
     choice = choose_engine(parse(RunConfig, settings), model, learner_gpus=1)
     assert choice.kind == "vllm" and len(choice.gpus) == max(1, gpus - 1)
-    learner = Publisher(model, tmp_path, lora_rank=lora_rank, device="cuda")
+    learner = WeightSync(model, tmp_path, lora_rank=lora_rank, device="cuda")
     asked = serving(model, vllm=vllm, lora_rank=lora_rank, gpus=choice.gpus, memory_share=choice.memory_share)
     async with open_vllm(asked) as engine:
         assert engine.dtype == "bfloat16"
@@ -51,4 +51,4 @@ async def test_the_server_follows_a_learner_on_a_gpu(tmp_path, gpus, lora_rank, 
             assert set(call.versions) == {learner.version} and len((await flying).output_ids) == 1500
         promised = learner.step(0.1).publish(torch.bfloat16)
         with pytest.raises(StaleWeights):
-            await engine.load(replace(weights, version=4, name=promised.name, probe=promised.probe))
+            await engine.load(replace(weights, version=4, name=promised.name, canary=promised.canary))

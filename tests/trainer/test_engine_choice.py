@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from rollouts import CoppiceError
 from rollouts.schema import parse
-from tests.support.vllm_runs import Publisher
+from tests.support.vllm_runs import WeightSync
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.sampling import engine_choice
 from trainer.sampling.engine_choice import Choice, choose_engine
@@ -62,7 +62,7 @@ def choose(folder, learner_gpus=1, **settings):
 
 def test_shapes_are_those_of_the_loaded_model(qwen, tiny_model):
     assert [round(read_shape(qwen[size]).parameters / 1e9, 1) for size in SIZES] == [0.6, 4.0, 8.2]
-    shape, adapted = read_shape(tiny_model), Publisher(tiny_model, None, lora_rank=3).module
+    shape, adapted = read_shape(tiny_model), WeightSync(tiny_model, None, lora_rank=3).module
     assert adapted.get_nb_trainable_parameters() == (
         3 * shape.linear_widths,
         shape.parameters + 3 * shape.linear_widths,

@@ -21,7 +21,7 @@ from trainer.config import RunConfig
 from trainer.learner import gradients
 from trainer.learner.learner import Learner
 from trainer.learner.models import load_models
-from trainer.learner.rank_worker import Share
+from trainer.learner.rank_worker import RankWorker
 
 TEMPERATURE = 0.7
 LOSSES = {**SETTINGS, **{f"distill_{beta}": {"name": "distill", "beta": beta} for beta in (0, 0.3, 1)}}
@@ -124,7 +124,7 @@ def learner_of(folders, architecture, loss, **options):
     models = load_models(config, torch.device("cpu"))
     if models.frozen_copy:
         models.frozen_copy.module.load_state_dict(plain(other).state_dict())
-    return Learner(Share(models, config), config), config
+    return Learner(RankWorker(models, config), config), config
 
 
 def flat_gradient(module):

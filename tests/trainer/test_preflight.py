@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from rollouts.chat.format import ChatFormat
-from rollouts.chat.history import Exchange
+from rollouts.chat.history import CollectorLink
 from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.prompts.tasks import Tasks
@@ -15,7 +15,7 @@ from tests.rollouts.test_templates import CALLS, TOOLS
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.training import ROWS, environment
 from trainer.config import RunConfig
-from trainer.learner.rank_worker import Share
+from trainer.learner.rank_worker import RankWorker
 from trainer.preflight.costs import GIB, check_memory, check_time
 from trainer.preflight.run import preflight
 from trainer.preflight.short_run import trial_of
@@ -93,7 +93,7 @@ async def test_a_step_that_does_not_fit_fails_memory_and_keeps_the_groups(examin
     async def update(*_):
         raise MemoryError
 
-    monkeypatch.setattr(Share, "update", update)
+    monkeypatch.setattr(RankWorker, "update", update)
     checks = await examine()
     assert having("failed", checks) == ["memory"] and checks["rewards"].figures["groups"]
 
@@ -159,7 +159,9 @@ async def test_a_template_that_breaks_the_round_trip_is_named(old, new, verdict,
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = CHATML.replace(old, new)
     reply = Reply("", {}, [ToolCall("save", {})], "stop")
-    check = await check_tools(ChatFormat(tokenizer), [[Exchange([], TOOLS, reply, Call([], [], [], []))]])
+    check = await check_tools(
+        ChatFormat(tokenizer), [[CollectorLink([], TOOLS, reply, Call([], [], [], []))]]
+    )
     assert check.verdict == verdict and cause in check.findings[0].problem
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from rollouts import CoppiceError
-from rollouts.engines.weights import PROBE_IDS
+from rollouts.engines.weights import CANARY_IDS
 from tests.support.models import save_tiny_model
 from tests.support.ranks import (
     DDP,
@@ -46,11 +46,11 @@ def listening(process):
     return {(each.laddr.ip, each.laddr.port) for each in process.net_connections() if each.status == "LISTEN"}
 
 
-async def test_the_probe_is_in_float32_at_any_precision(tiny_model):
-    logprobs = plain(tiny_model)(torch.tensor([PROBE_IDS])).logits[0, :-1].log_softmax(-1)
+async def test_the_canary_is_in_float32_at_any_precision(tiny_model):
+    logprobs = plain(tiny_model)(torch.tensor([CANARY_IDS])).logits[0, :-1].log_softmax(-1)
     config = configured(tiny_model, {}, precision="bfloat16", sampling={"temperature": 0.5})
     async with alone(config) as learner:
-        assert await learner.probe() == pytest.approx(logprobs[range(64), PROBE_IDS[1:]].tolist(), abs=1e-4)
+        assert await learner.canary() == pytest.approx(logprobs[range(64), CANARY_IDS[1:]].tolist(), abs=1e-4)
         assert learner.models.policy.bfloat16
         weights = await learner.whole_weights()
         assert all(
@@ -102,7 +102,7 @@ async def test_fsdp_gives_the_gradients_of_one_and_resumes_on_one(tiny_model, tm
         two.token_budget = 1
         computing = asyncio.create_task(two.compute_gradients(random_samples(4, rollouts=30)))
         for _ in range(3):
-            assert await two.probe() == pytest.approx(await one.probe(), abs=1e-3)
+            assert await two.canary() == pytest.approx(await one.canary(), abs=1e-3)
         reading = asyncio.create_task(two.whole_weights())
         await asyncio.sleep(0)
         assert computing.cancel() and reading.cancel()
@@ -131,7 +131,7 @@ async def test_fsdp_with_lora_and_kl_resumes_from_one_and_fails_at_once_without_
             )
 
             peers()[1].kill()
-            for attempt in (two.watch(), save(two, tmp_path / "lost"), two.probe(), two.update(1.0)):
+            for attempt in (two.watch(), save(two, tmp_path / "lost"), two.canary(), two.update(1.0)):
                 with pytest.raises(CoppiceError, match=KILLED):
                     await asyncio.wait_for(attempt, 10)
             assert not (tmp_path / "lost").exists()

@@ -86,9 +86,9 @@ class Gym:
 
     async def play(self, script, size=1, row=None, **sampler):
         """Plays the first task, which asks to add 1 and 2 to a counter that starts at 3."""
-        player = self.member.player
-        tasks = Tasks("tasks", [self.member.tasks.rows[0] | (row or {})], player.spec)
-        return (await player.play(tasks, 0, Round(scripted_sampler(script, **sampler), size, 1), 0)).rollouts
+        runner = self.member.runner
+        tasks = Tasks("tasks", [self.member.tasks.rows[0] | (row or {})], runner.spec)
+        return (await runner.play(tasks, 0, Round(scripted_sampler(script, **sampler), size, 1), 0)).rollouts
 
 
 @asynccontextmanager
@@ -116,7 +116,7 @@ async def test_servers_that_we_start_play_route_and_survive_a_death(python):
         python=python, configs=COUNTER, overrides={"hasty": simple_agent(RESOURCES, max_steps=1)}
     ) as started:
         assert len(started.member.tasks) == 5 and "5 examples are used" in started.notices[-2]
-        assert f"{RESOURCES}, {AGENT}, hasty" in await started.member.player.provider.check()
+        assert f"{RESOURCES}, {AGENT}, hasty" in await started.member.runner.provider.check()
         listening = [c for each in servers() for c in each.net_connections() if c.status == "LISTEN"]
         assert [connection.laddr.ip for connection in listening] == ["127.0.0.1"] * 3
 

@@ -35,7 +35,7 @@ async def opened(provider):
 
 async def answered(member, replies):
     round_ = Round(scripted_sampler(replies), len(replies), step=1)
-    rollouts = (await member.player.play(member.tasks, 0, round_, seed=0)).rollouts
+    rollouts = (await member.runner.play(member.tasks, 0, round_, seed=0)).rollouts
     return sorted(rollouts, key=lambda rollout: replies.index(rollout.completion))
 
 
@@ -49,7 +49,7 @@ async def test_tasks_are_generated_apart_and_scored(gym):
         rollouts = await answered(sums, [answer, f"Let me see. <answer>{answer}</answer>", "none"])
         assert [rollout.reward for rollout in rollouts] == [1, 1, 0]
         assert rollouts[0].messages[0] == {"role": "user", "content": questions[0]}
-        assert questions[0] in await sums.player.provider.check()
+        assert questions[0] in await sums.runner.provider.check()
 
 
 async def test_a_stored_task_is_scored_by_a_provider_that_did_not_generate_it(gym):

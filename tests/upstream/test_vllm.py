@@ -21,7 +21,7 @@ from rollouts.engines.vllm import inspection
 from rollouts.engines.vllm.command import server_variables
 from rollouts.engines.vllm.launch import open_vllm
 from rollouts.engines.weight_check import StaleWeights
-from tests.support.vllm_runs import PROMPT, Publisher, is_alive, request, serving, until
+from tests.support.vllm_runs import PROMPT, WeightSync, is_alive, request, serving, until
 from tests.upstream import environments
 from tests.upstream.vllm import save_vllm_model, vllm_test_python
 
@@ -42,7 +42,7 @@ async def started(model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COPPICE_VLLM_PYTHON", str(vllm_test_python()))
         async with open_vllm(serving(model, notices)) as engine:
-            learner = Publisher(model, tmp_path_factory.mktemp("weights"))
+            learner = WeightSync(model, tmp_path_factory.mktemp("weights"))
             url = f"http://127.0.0.1:{port_of(own_server())}"
             yield SimpleNamespace(engine=engine, learner=learner, notices=notices, url=url)
             processes = [own_server(), *own_server().children(recursive=True)]
@@ -164,7 +164,7 @@ async def test_the_server_and_the_sender_listen_on_loopback_only(started):
 
 async def test_a_generation_in_flight_survives_an_update(started):
     engine, learner = started.engine, started.learner
-    old = Publisher(learner.publish().folder, None)
+    old = WeightSync(learner.publish().folder, None)
     weights = learner.step().publish()
     flying = await under_way(engine, started.url, 600)
     await engine.load(weights)
@@ -189,7 +189,7 @@ async def test_a_killed_server_is_restarted_with_the_current_weights(started):
 
 async def test_an_attached_server_with_the_extension_goes_back_to_the_base_model(started, model, tmp_path):
     await started.engine.load(started.learner.step().publish())
-    learner = Publisher(model, tmp_path)
+    learner = WeightSync(model, tmp_path)
     async with open_vllm(serving(model, vllm={"urls": [started.url]})) as engine:
         assert max(learner.gaps(await engine.generate(request()))) < CLOSE
         earlier, weights = learner.step().publish(), learner.step().publish()
@@ -199,11 +199,11 @@ async def test_an_attached_server_with_the_extension_goes_back_to_the_base_model
 
 
 async def test_adapters_follow_the_learner_and_are_unloaded_once_unused(running, model, tmp_path):
-    learner = Publisher(model, tmp_path, lora_rank=4)
+    learner = WeightSync(model, tmp_path, lora_rank=4)
     notices = []
     async with open_vllm(serving(model, notices, lora_rank=4, vllm={"urls": [running]})) as engine:
         await engine.load(first := learner.step().publish())
-        old = Publisher(first.folder, None)
+        old = WeightSync(first.folder, None)
         flying = await under_way(engine, running, 400)
         await engine.load(learner.step().publish())
         shutil.rmtree(first.folder)
@@ -216,7 +216,7 @@ async def test_adapters_follow_the_learner_and_are_unloaded_once_unused(running,
 
 
 async def test_an_adapter_that_was_not_updated_is_noticed(running, model, tmp_path):
-    learner = Publisher(model, tmp_path, lora_rank=4)
+    learner = WeightSync(model, tmp_path, lora_rank=4)
     async with open_vllm(serving(model, lora_rank=4, vllm={"urls": [running]})) as engine:
         await engine.load(first := learner.step().publish())
         with pytest.raises(StaleWeights, match="still computes those of version 1"):
@@ -240,12 +240,12 @@ async def test_the_probe_catches_the_tied_head_that_the_stock_reload_misses(
         return replace(await inspection.inspect_server(*arguments), has_extension=False)
 
     monkeypatch.setattr("rollouts.engines.vllm.supervisor.inspect_server", without_extension)
-    learner = Publisher(model, tmp_path)
+    learner = WeightSync(model, tmp_path)
     async with open_vllm(serving(model, vllm={"urls": [running]})) as engine:
         with pytest.raises(StaleWeights, match="--worker-extension-cls"):
             await engine.load(learner.step().publish())
     async with open_vllm(serving(model, vllm={"urls": [running]})) as engine:
-        learner = Publisher(model, tmp_path)
+        learner = WeightSync(model, tmp_path)
         assert max(learner.gaps(await engine.generate(request()))) < CLOSE
         learner.module.get_input_embeddings().requires_grad_(False)
         await engine.load(learner.step().publish())

@@ -16,7 +16,7 @@ class Chunk:
     """The terms that some nodes predict. All but `nodes` have an entry for each term."""
 
     nodes: slice
-    """A range of `Terms.nodes`."""
+    """A range of `LossInputs.nodes`."""
     rows: Tensor
     """Which of those nodes predicts the term."""
     ids: Tensor
@@ -28,7 +28,7 @@ class Chunk:
     rollouts: Tensor
 
 
-class Terms:
+class LossInputs:
     """One term for each sampled token of each sample."""
 
     def __init__(self, pack: Pack, device: torch.device, dtype: torch.dtype) -> None:

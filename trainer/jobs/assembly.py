@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollouts.chat.format import ChatFormat
 from rollouts.collection.collector import Collector, Plan
-from rollouts.collection.deterministic_batching import Lockstep
+from rollouts.collection.deterministic_batching import DeterministicBatcher
 from rollouts.collection.mixture import Mixture, Source, open_mixture
 from rollouts.collection.queue import GroupQueue
 from rollouts.engines.base import Engine
@@ -51,7 +51,7 @@ def sampling_parts(
     engine: Engine,
     chat: ChatFormat,
     queue: GroupQueue,
-    lockstep: Lockstep | None = None,
+    batcher: DeterministicBatcher | None = None,
 ) -> tuple[Collector, Evaluator]:
     sampler = Sampler(engine, chat, config.sampling, config.loss.top_logprobs)
     total_steps = config.total_steps(mixture.task_count)
@@ -64,7 +64,7 @@ def sampling_parts(
         config.shuffle,
     )
     evaluator = Evaluator(config.eval, mixture.members, sampler, config.seed, total_steps)
-    return Collector(plan, mixture, sampler, queue, lockstep), evaluator
+    return Collector(plan, mixture, sampler, queue, batcher), evaluator
 
 
 def reporter(store: Reporter) -> Report:

@@ -7,7 +7,7 @@ from trainer.config import RunConfig
 from trainer.jobs.assembly import checked_chat, fetch_model, sampling_parts
 from trainer.sampling import engines
 from trainer.sampling.remote_collector import follow
-from trainer.store.exchange import Subscription
+from trainer.store.remote import Subscription
 
 
 async def run_collector(

@@ -18,7 +18,9 @@ from trainer.learner.checkpoints import OPTIMIZER_FILE
 from trainer.store.manifest import read_manifest
 
 TOLERANCE = 1e-3
-PROBE = [{"role": "user", "content": "Name three trees that grow back from a stump, and add 17 to 25."}]
+CHECK_PROMPT = [
+    {"role": "user", "content": "Name three trees that grow back from a stump, and add 17 to 25."}
+]
 
 
 def export_checkpoint(
@@ -62,7 +64,7 @@ def _compare(checkpoint: Path, tokenizer: Any, exported: Path, name: str) -> flo
 
 
 def _probe_ids(tokenizer: Any) -> list[int]:
-    text = tokenizer.apply_chat_template(PROBE, add_generation_prompt=True, tokenize=False)
+    text = tokenizer.apply_chat_template(CHECK_PROMPT, add_generation_prompt=True, tokenize=False)
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from rollouts.collection.deterministic_batching import Lockstep
+from rollouts.collection.deterministic_batching import DeterministicBatcher
 from rollouts.collection.mixture import Mixture, Source
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.engines.weights import Replica
@@ -26,14 +26,14 @@ from trainer.learner.launch import Invite, open_learner
 from trainer.learner.learner import Learner
 from trainer.learner.saver import Saver
 from trainer.loop import Training
-from trainer.metrics.early_stopping import StallWatch
+from trainer.metrics.early_stopping import EarlyStopping
 from trainer.metrics.summaries import StepClock
 from trainer.sampling.collection import Collection, Colocated, Separate
 from trainer.sampling.engines import choose, mention_fallback, open_replica
-from trainer.sampling.weight_sync import Publisher
+from trainer.sampling.weight_sync import WeightSync
 from trainer.store.base import Store
-from trainer.store.exchange import Exchange
 from trainer.store.manifest import read_manifest
+from trainer.store.remote import CollectorLink
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class TrainingJob:
     resume_from: Path | None = None
     evaluated_step: int | None = None
     """The last step that has an evaluation already."""
-    exchange: Exchange | None = None
+    link: CollectorLink | None = None
     """Reaches the collectors, under `placement: separate`."""
     invite: Invite | None = None
     """Reaches the other nodes of a learner that has several."""
@@ -62,10 +62,10 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
         total_steps = config.total_steps(mixture.task_count)
         await store.record_total_steps(total_steps)
         folder = await fetch_model(config.model, manifest.model_revision if manifest else None, store)
-        if job.exchange:
+        if job.link:
             await keep_vocabulary(await checked_chat(folder, config.model, mixture), store)
             await environments.aclose()  # The collectors open their own.
-            learner, collection, busy = await _separate(job, job.exchange, store, stack)
+            learner, collection, busy = await _separate(job, job.link, store, stack)
         else:
             learner, collection, busy = await _colocated(job, folder, mixture, store, stack)
         yield Training(
@@ -77,7 +77,7 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
             evaluates=any(member.held_out for member in mixture.members),
             environments=[member.name for member in mixture.members],
             clock=StepClock(busy, manifest.train_seconds if manifest else 0.0),
-            stalls=StallWatch(config, manifest),
+            early_stopping=EarlyStopping(config, manifest),
             saver=Saver(learner, store, job.checkpoint_folder),
             evaluated_step=job.evaluated_step,
         )
@@ -101,32 +101,32 @@ async def _colocated(
     chat = await checked_chat(folder, config.model, mixture)
     await keep_vocabulary(chat, store)
     engine: TorchEngine | Replica
-    lockstep = None
+    batcher = None
     if choice.kind == "torch":
         settings = config.engine.model_dump(exclude={"kind", "vllm"})
         new_engine = functools.partial(TorchEngine, learner.models.policy, **settings)
-        engine, lockstep = new_engine(), Lockstep(new_engine) if config.deterministic else None
+        engine, batcher = new_engine(), DeterministicBatcher(new_engine) if config.deterministic else None
     else:
         rank = config.lora.rank if config.lora else None
         replica = engine = await stack.enter_async_context(open_replica(choice, config, folder, store, rank))
-        copy = Publisher(learner, config, job.weights_folder, replica.dtype), replica
-    collection = Colocated(*sampling_parts(config, mixture, engine, chat, store, lockstep), store, copy)
+        copy = WeightSync(learner, config, job.weights_folder, replica.dtype), replica
+    collection = Colocated(*sampling_parts(config, mixture, engine, chat, store, batcher), store, copy)
 
     def busy() -> dict[str, float]:
-        sampling = engine.busy_seconds + (lockstep.busy_seconds if lockstep else 0.0)
+        sampling = engine.busy_seconds + (batcher.busy_seconds if batcher else 0.0)
         return {"sampling": sampling, "learning": learner.busy_seconds}
 
     return learner, collection, busy
 
 
-async def _separate(job: TrainingJob, exchange: Exchange, store: Store, stack: AsyncExitStack) -> Halves:
+async def _separate(job: TrainingJob, link: CollectorLink, store: Store, stack: AsyncExitStack) -> Halves:
     engine, learner = job.config.engine, await _learner(job, store, stack)
-    await exchange.record_revision(learner.models.revision)
+    await link.record_revision(learner.models.revision)
     # Unless it is settled here, each collector chooses its own engine and precision.
     is_settled = (engine.needs_vllm_installed or engine.vllm.urls) and engine.vllm.dtype != "auto"
     dtype = engine.vllm.dtype if is_settled else "float32"
-    publisher = Publisher(learner, job.config, job.weights_folder, dtype)
-    return learner, Separate(exchange, publisher), lambda: {"learning": learner.busy_seconds}
+    weight_sync = WeightSync(learner, job.config, job.weights_folder, dtype)
+    return learner, Separate(link, weight_sync), lambda: {"learning": learner.busy_seconds}
 
 
 async def _learner(job: TrainingJob, store: Store, stack: AsyncExitStack) -> Learner:

@@ -40,7 +40,7 @@ def write(
         write_manifest(partial, manifest)
 
 
-def seal(folder: Path) -> None:
+def commit_folder(folder: Path) -> None:
     """Waits until what was written is on the disk, and then gives it its name."""
     with _partial(folder) as partial:
         for path in (*partial.rglob("*"), partial):

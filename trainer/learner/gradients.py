@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollouts.modeling.attention import Path
 from trainer.algorithm.batch import Sample
-from trainer.algorithm.loss_inputs import Chunk, Terms
+from trainer.algorithm.loss_inputs import Chunk, LossInputs
 from trainer.algorithm.losses import Tokens, reference_kl, token_losses
 from trainer.algorithm.packing import Pack
 from trainer.config import RunConfig
@@ -59,14 +59,14 @@ class StepGradients:
         if pack is IDLE:
             self._policy.hidden(pack.tokens, pack.paths)
             return
-        terms = Terms(pack, self._policy.device, self._dtype)
+        terms = LossInputs(pack, self._policy.device, self._dtype)
         self._add_log_ratios(terms, self._policy.hidden(pack.tokens, pack.paths)[terms.nodes], split=True)
 
     def accumulate(self, pack: Pack) -> None:
         if pack is IDLE:
             self._accumulate_nothing()
             return
-        terms = Terms(pack, self._policy.device, self._dtype)
+        terms = LossInputs(pack, self._policy.device, self._dtype)
         reference = self._reference_logprobs(pack, terms)
         with torch.no_grad():
             teacher = self._models.teacher
@@ -136,14 +136,14 @@ class StepGradients:
         return loss
 
     @torch.no_grad()
-    def _add_log_ratios(self, terms: Terms, hidden: Tensor, *, split: bool) -> None:
+    def _add_log_ratios(self, terms: LossInputs, hidden: Tensor, *, split: bool) -> None:
         for chunk in terms.chunks(self._chunk_nodes):
             logprobs = self._tokens(chunk, self._policy.logits(hidden[chunk.nodes])).logprobs
             wanted = self._is_split[chunk.rollouts] == split
             self.log_ratio_sums.index_add_(0, chunk.rollouts, (logprobs - chunk.sampler_logprobs) * wanted)
 
     @torch.no_grad()
-    def _reference_logprobs(self, pack: Pack, terms: Terms) -> list[Tensor | None]:
+    def _reference_logprobs(self, pack: Pack, terms: LossInputs) -> list[Tensor | None]:
         """For each chunk. Finished before the policy's pass, since the reference may be the policy unadapted."""
         chunks = list(terms.chunks(self._chunk_nodes))
         if not self._config.loss.kl_beta:

@@ -12,8 +12,8 @@ from rollouts.modeling.device import device_kind, divide_cores, on_device
 from rollouts.modeling.files import Report
 from trainer.config import RunConfig
 from trainer.learner.distributed.coordinator import (
+    Coordinator,
     ProcessLost,
-    Team,
     conclude_with_loss,
     describe_failure,
     error_for,
@@ -32,7 +32,7 @@ from trainer.learner.distributed.rendezvous import (
 from trainer.learner.learner import Learner
 from trainer.learner.models import fingerprint
 from trainer.learner.rank_loop import load_for_rank
-from trainer.learner.rank_worker import Share
+from trainer.learner.rank_worker import RankWorker
 
 Invite = Callable[[str], Awaitable[None]]
 CONNECT_SECONDS = 30
@@ -52,13 +52,13 @@ async def open_learner(
     brief = Brief(config, device_kind(config.device), resume_from)
     if config.learner.ranks == 1:
         models = await on_device(load_for_rank, brief, 0, report)
-        yield Learner(await on_device(Share, models, config, resume_from), config)
+        yield Learner(await on_device(RankWorker, models, config, resume_from), config)
         return
     if config.learner.nodes > 1 and not invite:
         raise CoppiceError(
             "learner.nodes: nothing here can start the other nodes. Launch the run on the service."
         )
-    team, failure = Team(brief), None
+    team, failure = Coordinator(brief), None
     divide_cores(config.learner.processes)
     try:
         if invite and config.learner.nodes > 1:
@@ -90,7 +90,7 @@ async def serve_node(address: str, node: int, config: RunConfig) -> None:
         raise ProcessLost(f"The learner's leader at {address} is gone.") from error
 
 
-async def _lead(team: Team, brief: Brief, report: Report | None) -> Share:
+async def _lead(team: Coordinator, brief: Brief, report: Report | None) -> RankWorker:
     config = brief.config
     models = await team.guard(on_device(load_for_rank, brief, 0, report))
     own = await on_device(fingerprint, models)
@@ -103,7 +103,7 @@ async def _lead(team: Team, brief: Brief, report: Report | None) -> Share:
                 f"{process_name(rank, config.learner)} has loaded other weights than the leader. "
                 f"Every node needs the same files for '{config.model}', and for any teacher or checkpoint."
             )
-    share = await team.guard(on_device(Share, models, config, brief.resume_from, await team.connect()))
+    share = await team.guard(on_device(RankWorker, models, config, brief.resume_from, await team.connect()))
     await team.expect("prepared", LOAD_SECONDS)
     return share
 

@@ -15,8 +15,8 @@ from trainer.algorithm.batch import Sample
 from trainer.algorithm.packing import Pack, sorted_rows
 from trainer.config import RunConfig
 from trainer.learner import checkpoints
-from trainer.learner.distributed.coordinator import Team
-from trainer.learner.rank_worker import Share, StepReport, plain
+from trainer.learner.distributed.coordinator import Coordinator
+from trainer.learner.rank_worker import RankWorker, StepReport, plain
 from trainer.metrics.flops import FlopCounter
 from trainer.store.manifest import Manifest
 
@@ -28,7 +28,7 @@ Command = Callable[..., Coroutine[Any, Any, R]]
 class Learner:
     """Whatever reads the weights may run beside `compute_gradients`, but not beside `update`."""
 
-    def __init__(self, share: Share, config: RunConfig, team: Team | None = None) -> None:
+    def __init__(self, share: RankWorker, config: RunConfig, team: Coordinator | None = None) -> None:
         self.models, self._share, self._config, self._team = share.models, share, config, team
         self.parameters, self.optimizer = list(share.parameters.values()), share.optimizer
         self.token_budget = config.token_budget
@@ -74,9 +74,9 @@ class Learner:
             raise
         return {"grad_norm": norm, "learning_rate": learning_rate}
 
-    async def probe(self) -> list[float]:
-        """The logprobs of `PROBE_IDS[1:]`, in float32 at temperature 1."""
-        return await self._read(self._share.probe)
+    async def canary(self) -> list[float]:
+        """The logprobs of `CANARY_IDS[1:]`, in float32 at temperature 1."""
+        return await self._read(self._share.canary)
 
     async def whole_weights(self) -> dict[str, Tensor]:
         """The trainable parameters by name. Unless they are sharded these are no copies: an update changes them."""
@@ -86,7 +86,7 @@ class Learner:
         await asyncio.to_thread(checkpoints.save_adapter, self.models, await self.whole_weights(), folder)
 
     async def write_checkpoint(self, manifest: Manifest, folder: Path) -> None:
-        """Once this returns the weights may change, and `checkpoints.seal` completes it."""
+        """Once this returns the weights may change, and `checkpoints.commit_folder` completes it."""
         weights, state = await self.whole_weights(), await self._read(self._share.whole_optimizer_state)
         with awaiting("the writing of a checkpoint"):
             await asyncio.to_thread(checkpoints.write, self.models, weights, state, manifest, folder)

@@ -23,7 +23,7 @@ from trainer.learner.distributed.rendezvous import (
     Rendezvous,
 )
 from trainer.learner.models import Models, fingerprint, load_models
-from trainer.learner.rank_worker import Share
+from trainer.learner.rank_worker import RankWorker
 
 PRECEDENCE_SECONDS = 1.0
 
@@ -65,7 +65,7 @@ async def _obey(rendezvous: Rendezvous, brief: Brief, rank: int) -> None:
         while not rendezvous.read("connect"):  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
     ranks = await on_device(Ranks, rendezvous, brief, rank)
-    share = await on_device(Share, models, brief.config, brief.resume_from, ranks)
+    share = await on_device(RankWorker, models, brief.config, brief.resume_from, ranks)
     rendezvous.post(f"prepared/{rank}")
     while True:
         command, arguments = await ranks.broadcast()

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from rollouts.engines.weights import PROBE_IDS
+from rollouts.engines.weights import CANARY_IDS
 from rollouts.errors import CoppiceError
 from rollouts.modeling.device import on_device
 from rollouts.types import Call
@@ -48,7 +48,7 @@ def _restored(sample: PlainSample) -> Sample:
     return Sample(Call(prompt, output, logprobs, [], top_ids, top_logprobs), rollout, advantage, weight)
 
 
-class Share:
+class RankWorker:
     def __init__(
         self, models: Models, config: RunConfig, resume_from: Path | None = None, ranks: Ranks | None = None
     ) -> None:
@@ -118,8 +118,8 @@ class Share:
         """It needs no other rank."""
         await self._timed(self._update, learning_rate, scale)
 
-    async def probe(self) -> list[float]:
-        return await on_device(self.models.policy.exact_logprobs, PROBE_IDS)
+    async def canary(self) -> list[float]:
+        return await on_device(self.models.policy.exact_logprobs, CANARY_IDS)
 
     async def whole_weights(self) -> dict[str, Tensor]:
         return await self._whole({name: each.detach() for name, each in self.parameters.items()})

@@ -44,7 +44,7 @@ class Saver:
     async def _publish(self, step: int, folder: Path) -> None:
         try:
             with awaiting("the disk, to take a checkpoint"):
-                await asyncio.to_thread(checkpoints.seal, folder)
+                await asyncio.to_thread(checkpoints.commit_folder, folder)
             await self._store.record_checkpoint(step, folder)
         except Exception:
             self._failed.set()

@@ -14,7 +14,7 @@ MAX_UNSCORED_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Stall:
+class EarlyStop:
     reason: str
     solved: bool = False
     """Whether the run has ended by learning all that there was to learn."""
@@ -30,12 +30,12 @@ def unscored_reason(counted: Counter[str]) -> str:
     return f"No rollout could be scored. The commonest cause: {counted.most_common(1)[0][0]}"
 
 
-class StallWatch:
+class EarlyStopping:
     def __init__(self, config: RunConfig, resumed: Manifest | None = None) -> None:
         self._config = config
         self._lowest, self._highest = (resumed and resumed.reward_range) or (math.inf, -math.inf)
         self._steps, self.streak = (resumed.step, resumed.streak) if resumed else (0, Streak())
-        if resumed and resumed.step != resumed.total_steps and (stall := self.stall()) and not stall.solved:
+        if resumed and resumed.step != resumed.total_steps and (stop := self.verdict()) and not stop.solved:
             self.streak = Streak()  # Whoever resumes a run that failed so may have mended the cause.
 
     @property
@@ -57,12 +57,12 @@ class StallWatch:
         streak.causes = dict(Counter(streak.causes) + causes(rollouts))
         streak.only_flat &= len(record.flat) == len(record.groups)
 
-    def stall(self, *, at_end: bool = False) -> Stall | None:
+    def verdict(self, *, at_end: bool = False) -> EarlyStop | None:
         """Why the run should end now. `at_end`, a run in which nothing was ever scored counts however short."""
         streak = self.streak
         never_learned = at_end and streak.steps == self._steps
         if not streak.rewards and streak.causes and (streak.steps >= MAX_UNSCORED_STEPS or never_learned):
-            return Stall(unscored_reason(Counter(streak.causes)))
+            return EarlyStop(unscored_reason(Counter(streak.causes)))
         if streak.groups >= self._config.max_flat_steps * self._config.groups_per_step:
             return self._explain()
         return None
@@ -71,27 +71,27 @@ class StallWatch:
         """Why no step changed the weights, if none did."""
         return self._explain().reason if self._steps and self.streak.steps == self._steps else None
 
-    def _explain(self) -> Stall:
+    def _explain(self) -> EarlyStop:
         if not self.streak.only_flat or not self.streak.rewards:
-            return Stall(
+            return EarlyStop(
                 "No token was left to train: see drop_truncated, max_trace_tokens and the rollouts' errors."
             )
         flat = f"The last {self.streak.groups} groups were all flat"
         if len(self.streak.rewards) > 1:
-            return Stall(
+            return EarlyStop(
                 f"{flat}: the reward differs between tasks, but never between the rollouts of one. Each task is "
                 "always solved or always failed, or the reward ignores the reply. Try a higher temperature."
             )
         (reward,) = self.streak.rewards
         if self._lowest < reward == self._highest:
-            return Stall(
+            return EarlyStop(
                 f"{flat}: the tasks are all solved, at the best reward seen ({reward:g}).", solved=True
             )
         if reward < self._highest:
-            return Stall(
+            return EarlyStop(
                 f"{flat}: the tasks are all failed, at reward {reward:g}. Try a lower learning rate."
             )
-        return Stall(
+        return EarlyStop(
             f"{flat}: the reward is constant, {reward:g} for every rollout so far. Either it ignores the reply, or "
             f"the tasks are all {'solved' if reward > 0 else 'failed'} from the start."
         )

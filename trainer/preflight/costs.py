@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from trainer.config import RunConfig
-from trainer.preflight.report import Check, Finding, counted, judged
+from trainer.preflight.report import Check, Problem, counted, judged
 
 EXACT_GAP, ROUNDED_GAP, BROKEN_GAP = 1e-3, 0.05, 0.3
 """Mean gaps in nats: the most for float32, the most for 16 bits, and where the two hold different models."""
@@ -29,7 +29,7 @@ def check_logprobs(config: RunConfig, gaps: Sequence[float], *, is_vllm: bool) -
         )
         remedies += ["`engine.vllm.dtype: float32`", "`engine.kind: torch`"] if is_vllm else ["another model"]
         findings.append(
-            Finding(
+            Problem(
                 "failed" if gap > BROKEN_GAP else "warning",
                 f"Rounding explains no more than {expected:g}. The loss would take the rest for a change of policy.",
                 f"Try {', or '.join(remedies)}.",
@@ -59,10 +59,10 @@ def check_memory(config: RunConfig, peak: int, room: int, device: str, token_bud
     findings = []
     if token_budget < config.token_budget:
         problem = f"Memory ran out, and the step fitted only with micro-batches of {token_budget:,} tokens."
-        findings.append(Finding("warning", problem, f"Set `token_budget: {token_budget}`."))
+        findings.append(Problem("warning", problem, f"Set `token_budget: {token_budget}`."))
     if peak > TIGHT_SHARE * room:
         problem = "That leaves little room for longer replies."
-        findings.append(Finding("warning", problem, memory_advice(config)))
+        findings.append(Problem("warning", problem, memory_advice(config)))
     where = "GPU" if device == "cuda" else "machine"
     summary = (
         f"A step peaked at {peak / GIB:.1f} GiB, of the {room / GIB:.1f} GiB that the {where} has for it."
@@ -88,10 +88,10 @@ def check_time(
     findings = []
     if evaluating > training:
         problem = f"Evaluations would take {_roughly(evaluating)}, which is longer than training."
-        findings.append(Finding("warning", problem, "Set `eval.tasks`, or raise `eval.every`."))
+        findings.append(Problem("warning", problem, "Set `eval.tasks`, or raise `eval.every`."))
     if training + evaluating > LONG_SECONDS and not config.max_minutes:
         advice = "If that is not meant, set `max_minutes`, or lower `steps` or `sampling.max_tokens`."
-        findings.append(Finding("warning", "The run would take more than a day.", advice))
+        findings.append(Problem("warning", "The run would take more than a day.", advice))
     summary = f"About {_roughly(training + evaluating)} for {counted(steps, 'step')}"
     summary += f" and {counted(evaluations, 'evaluation')}" if evaluations else ""
     summary += ", scaled from one timed step."

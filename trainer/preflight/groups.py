@@ -9,7 +9,7 @@ from trainer.algorithm.advantages import is_flat, spread
 from trainer.config import RunConfig
 from trainer.metrics.early_stopping import causes
 from trainer.metrics.summaries import mean
-from trainer.preflight.report import Check, Finding, counted, excerpt, failure, judged
+from trainer.preflight.report import Check, Problem, counted, excerpt, failure, judged
 
 FLAT_SHARE = 0.75
 TRUNCATED_SHARE = 0.25
@@ -25,7 +25,7 @@ def check_environment(groups: Sequence[Group], tasks: int, held_out: int) -> Che
     if faults:
         cause, _, detail = faults.most_common(1)[0][0].partition("\n")
         findings.append(
-            Finding(
+            Problem(
                 "failed" if 2 * faults.total() > len(rollouts) else "warning",
                 f"{faults.total()} of {counted(len(rollouts), 'rollout')} did not finish. {excerpt(cause)}",
                 "Check the provider's settings and its server, or raise the environment's `rollout_timeout`.",
@@ -34,7 +34,7 @@ def check_environment(groups: Sequence[Group], tasks: int, held_out: int) -> Che
         )
     elif retries:
         problem = f"Faults made it play rollouts again {counted(retries, 'time')}."
-        findings.append(Finding("warning", problem, "Check its server, or lower its `max_concurrency`."))
+        findings.append(Problem("warning", problem, "Check its server, or lower its `max_concurrency`."))
     summary = f"It starts, with {counted(tasks, 'task')} to train on and {held_out or 'none'} held out."
     return judged("environment", summary, findings, tasks=tasks, held_out_tasks=held_out, retries=retries)
 
@@ -72,18 +72,18 @@ def _is_faulty(rollout: Rollout) -> bool:
     return rollout.stop_reason in ("error", "timeout")
 
 
-def _unscored(played: list[Rollout]) -> list[Finding]:
+def _unscored(played: list[Rollout]) -> list[Problem]:
     if not (counts := causes(played)):
         return []
     advice = "Edit the environment's reward, so that it gives a number for any reply."
     found = failure(counts.most_common(1)[0][0], advice)
     problem = f"{counts.total()} of {counted(len(played), 'rollout')} have no reward. {found.problem}"
     return [
-        Finding("failed" if 2 * counts.total() > len(played) else "warning", problem, advice, found.detail)
+        Problem("failed" if 2 * counts.total() > len(played) else "warning", problem, advice, found.detail)
     ]
 
 
-def _flatness(scored: list[float], flat: int, groups: int) -> list[Finding]:
+def _flatness(scored: list[float], flat: int, groups: int) -> list[Problem]:
     if not scored or flat < FLAT_SHARE * groups:
         return []
     if len(set(scored)) == 1:
@@ -96,10 +96,10 @@ def _flatness(scored: list[float], flat: int, groups: int) -> list[Finding]:
         problem = f"In {flat} of {counted(groups, 'group')} all rewards are equal, and such a group teaches nothing."
         advice = "Raise `group_size` or `sampling.temperature`, or set `flat_groups: refill`."
     # A rare success can still be learned from, and so few groups cannot rule one out.
-    return [Finding("warning", problem, advice)]
+    return [Problem("warning", problem, advice)]
 
 
-def _truncation(config: RunConfig, truncated: int, played: int) -> list[Finding]:
+def _truncation(config: RunConfig, truncated: int, played: int) -> list[Problem]:
     if truncated <= TRUNCATED_SHARE * played:
         return []
     problem = f"{truncated} of {counted(played, 'rollout')} ran out of tokens."
@@ -107,7 +107,7 @@ def _truncation(config: RunConfig, truncated: int, played: int) -> list[Finding]
     if config.drop_truncated:
         problem += " `drop_truncated` keeps those out of the loss."
     return [
-        Finding("failed" if config.drop_truncated and truncated == played else "warning", problem, advice)
+        Problem("failed" if config.drop_truncated and truncated == played else "warning", problem, advice)
     ]
 
 

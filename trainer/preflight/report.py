@@ -28,7 +28,7 @@ SHOWN_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
-class Finding:
+class Problem:
     verdict: Literal["warning", "failed"]
     problem: str
     advice: str
@@ -42,20 +42,20 @@ class Check:
     name: str
     verdict: Verdict = "waiting"
     summary: str = ""
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Problem] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
     """What was measured. Its keys depend on the check."""
 
 
-def judged(name: str, summary: str, findings: list[Finding], **figures: Any) -> Check:
+def judged(name: str, summary: str, findings: list[Problem], **figures: Any) -> Check:
     """A check with the verdict of its worst finding."""
     findings = sorted(findings, key=lambda finding: finding.verdict != "failed")
     return Check(name, findings[0].verdict if findings else "passed", summary, findings, figures)
 
 
-def failure(error: str, advice: str) -> Finding:
+def failure(error: str, advice: str) -> Problem:
     cause, _, detail = error.strip().partition("\n")
-    return Finding("failed", excerpt(cause), advice, excerpt(detail.strip("\n")))
+    return Problem("failed", excerpt(cause), advice, excerpt(detail.strip("\n")))
 
 
 def excerpt(text: str, limit: int = SHOWN_CHARACTERS) -> str:

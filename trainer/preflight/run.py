@@ -15,7 +15,7 @@ from typing import cast
 import torch
 
 from rollouts.chat.format import ChatFormat, TemplateRefusal
-from rollouts.chat.history import Exchange
+from rollouts.chat.history import CollectorLink
 from rollouts.chat.tool_calls import Tools
 from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
@@ -88,7 +88,7 @@ class _Watched(Provider):
 
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
-        self.episodes: list[list[Exchange]] = []
+        self.episodes: list[list[CollectorLink]] = []
         self.errors: list[Exception] = []
 
     @property
@@ -190,9 +190,9 @@ class _Trial:
         training.saver.saved_step = STEPS  # As if the last step had its checkpoint, so that none is written.
         evaluator = cast(Colocated, training.collection).evaluator
         members, sampler = evaluator.members, evaluator.sampler
-        watched = [_Watched(member.player.provider) for member in members]
+        watched = [_Watched(member.runner.provider) for member in members]
         for member, provider in zip(members, watched, strict=True):
-            member.player.provider = provider
+            member.runner.provider = provider
         is_vllm = not isinstance(sampler.engine, TorchEngine)
         await store.report(_loaded(training, is_vllm), Check("rewards", "running"))
         await self._take_steps(training, watched)

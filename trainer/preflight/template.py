@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from statistics import median_high
 
 from rollouts.chat.format import ChatFormat
-from rollouts.chat.history import Exchange
+from rollouts.chat.history import CollectorLink
 from rollouts.chat.tool_calls import Tools
 from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
 from trainer.config import RunConfig
-from trainer.preflight.report import Check, Finding, counted, excerpt, judged
+from trainer.preflight.report import Check, Problem, counted, excerpt, judged
 
 MOST_TASKS = 500
 """Of each environment."""
@@ -26,7 +26,7 @@ def check_template(
     chat: ChatFormat,
     context: int,
     prompts: list[list[int]],
-    episodes: Sequence[list[Exchange]] = (),
+    episodes: Sequence[list[CollectorLink]] = (),
 ) -> Check:
     """Real first calls, once there are any, show what a provider adds to a task's prompt."""
     played = [episode[0].call.prompt_ids for episode in episodes if episode]
@@ -40,7 +40,7 @@ def check_template(
     findings = []
     if full:
         findings.append(
-            Finding(
+            Problem(
                 "failed" if full == len(lengths) else "warning",
                 f"{full:,} of {counted(len(lengths), 'prompt')} fill the context, so they cannot be played.",
                 f"{roomier}, or shorten or remove those tasks.",
@@ -48,7 +48,7 @@ def check_template(
         )
     elif longest + room > context:
         findings.append(
-            Finding(
+            Problem(
                 "warning",
                 f"The longest prompt leaves {counted(context - longest, 'token')} for a reply, of {room:,} allowed.",
                 f"{roomier}, shorten the prompt, or lower `sampling.max_tokens`.",
@@ -56,7 +56,7 @@ def check_template(
         )
     if config.max_trace_tokens and longest >= config.max_trace_tokens:
         findings.append(
-            Finding(
+            Problem(
                 "failed" if lengths[0] >= config.max_trace_tokens else "warning",
                 f"A prompt of {longest:,} tokens leaves no reply within `max_trace_tokens`, so it is never trained.",
                 "Raise or unset `max_trace_tokens`.",

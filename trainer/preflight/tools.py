@@ -6,12 +6,12 @@ from itertools import takewhile
 from typing import Any
 
 from rollouts.chat.format import ChatFormat, TemplateRefusal
-from rollouts.chat.history import Exchange
+from rollouts.chat.history import CollectorLink
 from rollouts.chat.tool_calls import HERMES_EXAMPLE, Tools
 from rollouts.engines.base import Request, Sampling
 from rollouts.policy import Policy, Sampler, exchanges_of
 from rollouts.types import Call, Message, ToolCall
-from trainer.preflight.report import Check, Finding, counted, excerpt, failure, judged
+from trainer.preflight.report import Check, Problem, counted, excerpt, failure, judged
 
 QUESTION: Message = {"role": "user", "content": "Use a tool."}
 EXAMPLES = {"integer": 2, "number": 1.5, "boolean": True, "array": [], "object": {}, "null": None}
@@ -31,8 +31,8 @@ class _Reciter:
         return Call(request.prompt_ids, self.output_ids, [0.0] * count, [0] * count)
 
 
-async def check_tools(chat: ChatFormat, episodes: Sequence[list[Exchange]]) -> Check:
-    offering = [exchange for episode in episodes for exchange in episode if exchange.tools]
+async def check_tools(chat: ChatFormat, episodes: Sequence[list[CollectorLink]]) -> Check:
+    offering = [link for episode in episodes for link in episode if link.tools]
     if not offering:
         return Check("tools", "skipped", "No tool was offered to the model in any rollout.")
     try:
@@ -44,7 +44,7 @@ async def check_tools(chat: ChatFormat, episodes: Sequence[list[Exchange]]) -> C
         if findings
         else "A call as this template writes it is read back, and the next turn continues from the sampled ids."
     )
-    calls = [call for exchange in offering for call in exchange.reply.tool_calls]
+    calls = [call for link in offering for call in link.reply.tool_calls]
     errors = [call.error for call in calls if call.error]
     is_native = HERMES_EXAMPLE not in chat.decode(chat.render([QUESTION], offering[0].tools))
     if not is_native:
@@ -53,7 +53,7 @@ async def check_tools(chat: ChatFormat, episodes: Sequence[list[Exchange]]) -> C
         )
     if not calls:
         findings.append(
-            Finding(
+            Problem(
                 "warning",
                 f"The model called no tool in {counted(len(offering), 'turn')}, so no call can be rewarded.",
                 "Show a worked call in the prompt, raise `sampling.max_tokens`, or choose a model trained on tools.",
@@ -61,7 +61,7 @@ async def check_tools(chat: ChatFormat, episodes: Sequence[list[Exchange]]) -> C
         )
     elif len(errors) > MALFORMED_SHARE * len(calls):
         findings.append(
-            Finding(
+            Problem(
                 "warning",
                 f"{len(errors)} of the model's {counted(len(calls), 'call')} could not be read: {errors[0]}",
                 "Raise `sampling.max_tokens` if they are cut off, or show a worked call in the prompt.",
@@ -78,7 +78,7 @@ async def check_tools(chat: ChatFormat, episodes: Sequence[list[Exchange]]) -> C
     )
 
 
-async def round_trip(chat: ChatFormat, tools: Tools) -> tuple[str, list[Finding]]:
+async def round_trip(chat: ChatFormat, tools: Tools) -> tuple[str, list[Problem]]:
     """Has a real `Policy` sample a call to the first tool, and go on. Gives that call's text and what went wrong."""
     function = tools[0].get("function", tools[0])
     properties = (function.get("parameters") or {}).get("properties") or {}
@@ -89,7 +89,7 @@ async def round_trip(chat: ChatFormat, tools: Tools) -> tuple[str, list[Finding]
     if not output_ids or output_ids[-1] not in chat.stop_ids:
         problem = "The template ends a tool call with no token at which sampling stops."
         return written, [
-            Finding("failed", problem, "Add its end-of-turn token to the model's `eos_token_id`.")
+            Problem("failed", problem, "Add its end-of-turn token to the model's `eos_token_id`.")
         ]
     policy = Policy(Sampler(_Reciter(output_ids), chat, Sampling()), seed=0)
     reply = await policy.chat([QUESTION], tools)
@@ -98,13 +98,13 @@ async def round_trip(chat: ChatFormat, tools: Tools) -> tuple[str, list[Finding]
         problem = f"The call {wanted.name}({wanted.arguments}) was read back as: {read or 'plain text'}"
         return written, [failure(problem, OTHER_MODEL)]
     await policy.chat([QUESTION, reply.message, result], tools)
-    first, second = (exchange.call for exchange in exchanges_of(policy))
+    first, second = (link.call for link in exchanges_of(policy))
     if result["content"] not in chat.decode(second.prompt_ids):
-        return written, [Finding("failed", "The template leaves out a tool's result.", OTHER_MODEL)]
+        return written, [Problem("failed", "The template leaves out a tool's result.", OTHER_MODEL)]
     if second.prompt_ids[: len(first.ids)] != first.ids:
         problem = "The template rewrites earlier turns, so each turn is a trace of its own."
         advice = "Training stays correct but computes more. A template that keeps its history avoids that."
-        return written, [Finding("warning", problem, advice)]
+        return written, [Problem("warning", problem, advice)]
     return written, []
 
 

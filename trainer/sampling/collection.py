@@ -5,17 +5,17 @@ from typing import Protocol
 
 from rollouts.collection.collector import Collector
 from rollouts.engines.weights import Replica
-from rollouts.runtime.wake_up import Bell
+from rollouts.runtime.wake_up import WakeUp
 from trainer.sampling.evaluation import Evaluator
-from trainer.sampling.weight_sync import Publisher
+from trainer.sampling.weight_sync import WeightSync
 from trainer.store.base import Store
-from trainer.store.exchange import Exchange
+from trainer.store.remote import CollectorLink
 
 
 class Collection(Protocol):
     @property
-    def delivered(self) -> Bell:
-        """Rung when a group may have been stored."""
+    def delivered(self) -> WakeUp:
+        """Notified when a group may have been stored."""
 
     async def run(self) -> None:
         """Runs beside the loop until it is cancelled, or raises why no more groups will come."""
@@ -39,11 +39,11 @@ class Colocated:
     collector: Collector
     evaluator: Evaluator
     store: Store
-    copy: tuple[Publisher, Replica] | None = None
+    copy: tuple[WeightSync, Replica] | None = None
     """None where the engine samples from the learner's own weights."""
 
     @property
-    def delivered(self) -> Bell:
+    def delivered(self) -> WakeUp:
         return self.collector.delivered
 
     async def run(self) -> None:
@@ -51,8 +51,8 @@ class Colocated:
 
     async def adopt(self, version: int, *, changed: bool) -> None:
         if self.copy:
-            publisher, engine = self.copy
-            await engine.load(await publisher.publish(changed=changed))
+            weight_sync, engine = self.copy
+            await engine.load(await weight_sync.publish(changed=changed))
         self.collector.admit_for(version)
 
     def refill(self) -> None:
@@ -69,27 +69,27 @@ class Colocated:
 class Separate:
     """Collectors elsewhere, each of which runs `trainer.sampling.remote_collector`."""
 
-    exchange: Exchange
-    publisher: Publisher
+    link: CollectorLink
+    weight_sync: WeightSync
 
     @property
-    def delivered(self) -> Bell:
-        return self.exchange.changed
+    def delivered(self) -> WakeUp:
+        return self.link.changed
 
     async def run(self) -> None:
         """Whoever starts the collectors watches them."""
 
     async def adopt(self, version: int, *, changed: bool) -> None:
-        await self.exchange.publish(await self.publisher.publish(changed=changed))
+        await self.link.publish(await self.weight_sync.publish(changed=changed))
 
     def refill(self) -> None:
         """The store has told the collectors."""
 
     async def evaluate(self, version: int) -> None:
-        await self.exchange.request_evaluation()
-        async for _ in self.exchange.changed:
-            if not await self.exchange.awaits_evaluation():
+        await self.link.request_evaluation()
+        async for _ in self.link.changed:
+            if not await self.link.awaits_evaluation():
                 return
 
     async def metrics(self) -> dict[str, int]:
-        return await self.exchange.census()
+        return await self.link.census()

@@ -62,7 +62,9 @@ def _vllm(
     if isinstance(config, RunConfig) and config.lora and not adapter_room(config.lora.rank):
         raise _Obstacle(f"it takes no adapter of a rank above {LORA_RANKS[-1]}. Lower lora.rank.")
     if isinstance(config, RunConfig) and config.lora and "lm_head" in (config.lora.target_modules or ()):
-        raise _Obstacle("it cannot be probed under an adapted head. Take lm_head out of lora.target_modules.")
+        raise _Obstacle(
+            "its weights cannot be checked under an adapted head. Take lm_head out of lora.target_modules."
+        )
     temperatures = {"sampling": config.sampling.temperature} if isinstance(config, RunConfig) else {}
     for section, temperature in {**temperatures, "eval": config.eval.temperature}.items():
         if temperature and not 0.01 <= temperature <= 2:  # It refuses a higher one, and raises a lower one.

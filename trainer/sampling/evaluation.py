@@ -45,7 +45,7 @@ class Evaluator:
             for index in waiting:
                 # The same seed at every step, which pairs the results.
                 seed = derive_seed(self.seed, "eval", index)
-                group = await self.members[position].player.play(chosen[position], index, round_, seed)
+                group = await self.members[position].runner.play(chosen[position], index, round_, seed)
                 groups.append(replace(group, environment=position))
                 if time.monotonic() > reported + REPORT_SECONDS:
                     reported = time.monotonic()
@@ -55,7 +55,7 @@ class Evaluator:
             for position in chosen:
                 waiting = iter(indices[position])
                 for _ in range(
-                    max(1, self.members[position].player.spec.max_concurrency // settings.samples)
+                    max(1, self.members[position].runner.spec.max_concurrency // settings.samples)
                 ):
                     players.create_task(play(position, waiting))
         groups.sort(key=lambda group: (group.environment, group.task))

@@ -44,8 +44,8 @@ async def take_groups(
 
 
 async def _chosen(store: Store, collection: Collection, config: RunConfig, version: int) -> list[int]:
-    rings = aiter(collection.delivered)
+    wake_ups = aiter(collection.delivered)
     while True:
-        await anext(rings)
+        await anext(wake_ups)
         if ids := choose(await store.pending(), version, config.groups_per_step, config.max_staleness):
             return ids

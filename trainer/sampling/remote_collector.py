@@ -9,7 +9,7 @@ import asyncio
 from rollouts.collection.collector import Collector
 from rollouts.engines.weights import Replica, Weights
 from trainer.sampling.evaluation import Evaluator
-from trainer.store.exchange import Subscription
+from trainer.store.remote import Subscription
 
 
 async def follow(store: Subscription, engine: Replica, collector: Collector, evaluator: Evaluator) -> None:

@@ -24,7 +24,7 @@ def live_versions(config: RunConfig) -> int:
     return config.max_staleness + 2 if config.lora else 2
 
 
-class Publisher:
+class WeightSync:
     def __init__(self, learner: Learner, config: RunConfig, folder: Path, dtype: str) -> None:
         self._learner, self._config, self._folder = learner, config, folder
         self._dtype: torch.dtype = getattr(torch, dtype)
@@ -39,7 +39,7 @@ class Publisher:
         if self._latest and not changed:
             return replace(self._latest, version=version)
         name = f"version-{version}-{self._mark}"
-        weights = Weights(version, name, None, bool(self._config.lora), await self._learner.probe())
+        weights = Weights(version, name, None, bool(self._config.lora), await self._learner.canary())
         if not weights.is_adapter:
             tensors = await asyncio.to_thread(self._as_stored, await self._learner.whole_weights())
             checksum = await asyncio.to_thread(lambda: sum(map(checksum_of, tensors.values())))

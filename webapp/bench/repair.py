@@ -15,7 +15,7 @@ from webapp.environments.code import check_replay
 from webapp.environments.models import Environment, Revision
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.dispatch import WAITING
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
 from webapp.runs.services import launch_training
 from webapp.workers.release import stop_job
@@ -83,12 +83,12 @@ def fork_checkpoint(
     config = parent.config if config is None else config
     if revisions is not None and len(revisions) != len(uses):
         raise InvalidInput({"revisions": f"Give one for each of the run's environments: it has {len(uses)}."})
-    shares = []
+    mix = []
     for played, number in zip(uses, revisions or [None] * len(uses), strict=True):
         field = f"revisions.{played.position}"
         environment = Environment.objects.get(pk=played.revision.environment_id)
         environment.current = _revision(played, number, field)  # What the run pins. It is not saved.
-        shares.append(Share(environment, played.weight, field))
+        mix.append(MixEntry(environment, played.weight, field))
     if parent.config["lora"] and isinstance(engine := config.get("engine", {}), dict):
         config = {
             **config,
@@ -96,7 +96,7 @@ def fork_checkpoint(
         }  # vLLM cannot start from an adapter.
     return launch_training(
         name=name.strip() or fork_name(checkpoint),
-        shares=shares,
+        mix=mix,
         config={**config, "model": str(checkpoint.path)},
         user=user,
     )

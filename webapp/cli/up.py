@@ -12,12 +12,18 @@ import httpx
 
 from rollouts.errors import CoppiceError
 from webapp.local.address import allow_host, listen, local_url, public_url
-from webapp.local.children import Child, Keeper, end_orphaned_children, start_web_server, start_worker
+from webapp.local.children import (
+    Child,
+    ChildSupervisor,
+    end_orphaned_children,
+    start_web_server,
+    start_worker,
+)
 from webapp.local.database import migrate, set_up_django
 from webapp.local.guard import guarded
 from webapp.local.interrupts import Interrupted, Interrupts
 from webapp.local.isolation import provide_bubblewrap
-from webapp.local.locks import published_url, sole_server, tenancy
+from webapp.local.locks import home_in_use, published_url, sole_server
 from webapp.local.server import Restartable
 from webapp.local.services import running_services
 from webapp.local.terminal import say, step
@@ -36,7 +42,7 @@ def up(home: Path, host: str, port: int, demo: bool, with_worker: bool = True) -
     with suppress(Interrupted), ExitStack() as started:
         with interrupts.raising():
             started.enter_context(sole_server(home))
-            lock = started.enter_context(tenancy(home))
+            lock = started.enter_context(home_in_use(home))
             end_orphaned_children(home)
             listener = started.enter_context(listen(host, port))
             guard = started.enter_context(guarded(home, lock))
@@ -60,7 +66,7 @@ def up(home: Path, host: str, port: int, demo: bool, with_worker: bool = True) -
         with step("Starting the web server" + " and the worker" * with_worker):
             _wait_until_healthy(url, children, interrupts, with_worker)
 
-        chores = [Keeper(each).tick for each in (*servers, *children)]
+        chores = [ChildSupervisor(each).tick for each in (*servers, *children)]
         chores += _open_for_use(home, public or url, demo, started)
         while not interrupts.requested:
             for chore in chores:

@@ -108,7 +108,7 @@ def _serve(name: str, queues: Sequence[str]) -> None:
     from celery.signals import worker_shutting_down
 
     from webapp.celery import app
-    from webapp.execution.worker_report import announce, beat, give_up_leases
+    from webapp.execution.worker_report import announce, give_up_leases, keep_reporting
     from webapp.jobs.dispatch import queue_of
     from webapp.workers.models import Worker
 
@@ -120,7 +120,7 @@ def _serve(name: str, queues: Sequence[str]) -> None:
         *["vLLM"] * worker.has_vllm,
     ]
     _tell(f"Worker {name} serves {', '.join(queues)} with {', '.join(offered)}. Ctrl-C stops it.", "bold")
-    threading.Thread(target=beat, args=[name, queues], daemon=True).start()
+    threading.Thread(target=keep_reporting, args=[name, queues], daemon=True).start()
     threads = sum(map(len, worker.machine().devices.values())) + SPARE_THREADS
     worker_shutting_down.connect(_hurry_at_next_signal)
     os.environ["CELERY_SKIP_CHECKS"] = "1"  # Django's checks would import every view.

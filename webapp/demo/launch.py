@@ -10,7 +10,7 @@ from webapp.demo import data, recipe
 from webapp.environments.models import Dataset, Environment
 from webapp.environments.services import Draft, create_dataset, create_environment
 from webapp.jobs.models import Status
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 from webapp.runs.services import launch_training
 
@@ -23,7 +23,7 @@ def ensure_demo(user: User) -> Run:
     if run and run.status != Status.FAILED:
         return run
     environment = run.first.revision.environment if run else _environment(user)
-    return launch_training(name=RUN_NAME, shares=[Share(environment)], config=recipe.CONFIG, user=user)
+    return launch_training(name=RUN_NAME, mix=[MixEntry(environment)], config=recipe.CONFIG, user=user)
 
 
 def _environment(user: User) -> Environment:

@@ -14,7 +14,7 @@ from rollouts.engines.vllm.install import HOW_TO_INSTALL, VLLM_VERSION, vllm_pyt
 from rollouts.errors import CoppiceError
 from rollouts.sandbox.config import SandboxSettings
 from rollouts.sandbox.isolation import OPT_IN, open_sandbox
-from webapp.doctor.findings import Finding, first_line
+from webapp.doctor.diagnosis import Diagnosis, first_line
 from webapp.local.conda import programs_folder
 from webapp.local.postgres_folder import check_link, postgres_folder
 from webapp.workers import hardware
@@ -26,34 +26,34 @@ ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.device_count())"
 ASK_VLLM = "import importlib.metadata as packages; print(packages.version('vllm'))"
 
 
-def python() -> Finding:
+def python() -> Diagnosis:
     detail = f"{platform.python_version()} on {platform.system()} {platform.machine()}, at {sys.executable}"
     if sys.platform != "linux":
-        return Finding(
+        return Diagnosis(
             "warn", detail, "Use Linux, which the sandbox and vLLM need. No other system is tested."
         )
-    return Finding("ok", detail)
+    return Diagnosis("ok", detail)
 
 
-def home_folder(home: Path) -> Finding:
+def home_folder(home: Path) -> Diagnosis:
     nearest = _nearest_existing(home)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        return Finding(
+        return Diagnosis(
             "fail", f"{nearest} is not a folder that you can write to.", "Set COPPICE_HOME to one."
         )
     if nearest != home:
-        return Finding("ok", f"{home} will be made by `coppice up`.")
+        return Diagnosis("ok", f"{home} will be made by `coppice up`.")
     check_link(home)
     if home.stat().st_uid != os.geteuid():
-        return Finding("warn", f"{home} belongs to another user.", "Run Coppice as that user, or chown it.")
+        return Diagnosis("warn", f"{home} belongs to another user.", "Run Coppice as that user, or chown it.")
     if home.stat().st_mode & 0o077:
         keys = [each for each in (home / "secrets", home / "services.json") if each.exists()]
         if exposed := [each for each in keys if each.stat().st_mode & 0o077]:
-            return Finding(
+            return Diagnosis(
                 "fail", f"Other users may read the keys in {exposed[0]}.", f"chmod -R go= {exposed[0]}"
             )
-        return Finding("warn", f"Other users may read the runs in {home}.", _how_to_close(home))
-    return Finding("ok", f"{home}, closed to other users")
+        return Diagnosis("warn", f"Other users may read the runs in {home}.", _how_to_close(home))
+    return Diagnosis("ok", f"{home}, closed to other users")
 
 
 def _how_to_close(home: Path) -> str:
@@ -61,50 +61,54 @@ def _how_to_close(home: Path) -> str:
     return f"chmod 700 {home}" + (", while the instance is stopped" if os.geteuid() == 0 else "")
 
 
-def disk(home: Path) -> Finding:
+def disk(home: Path) -> Diagnosis:
     folders = map(_nearest_existing, (home, postgres_folder(home)))
     free, folder = min((shutil.disk_usage(each).free, each) for each in folders)
     detail = f"{free / 2**30:.1f} GiB free in {folder}"
     if free >= AMPLE_FREE_BYTES:
-        return Finding("ok", detail)
+        return Diagnosis("ok", detail)
     remedy = "Make room, or move COPPICE_HOME. A checkpoint without LoRA takes about 12 bytes a parameter."
-    return Finding("fail" if free < LEAST_FREE_BYTES else "warn", detail, remedy)
+    return Diagnosis("fail" if free < LEAST_FREE_BYTES else "warn", detail, remedy)
 
 
-def torch(seconds: float) -> Finding:
+def torch(seconds: float) -> Diagnosis:
     try:
         version, usable = _ask(Path(sys.executable), ASK_TORCH, seconds).split()
     except CoppiceError as error:
-        return Finding(
+        return Diagnosis(
             "fail", f"It does not load: {error}", "Install it again: pip install --force-reinstall torch"
         )
     if (gpus := hardware.gpus()) is None:
-        return Finding("fail", "nvidia-smi gives no list of GPUs.", "Run it to see why. Most often: reboot.")
+        return Diagnosis(
+            "fail", "nvidia-smi gives no list of GPUs.", "Run it to see why. Most often: reboot."
+        )
     if len(gpus) > int(usable):
         detail = f"{version} can use {usable} of the {len(gpus)} GPUs that nvidia-smi lists."
-        return Finding("fail", detail, "Install a CUDA build of torch that this driver supports.")
-    return Finding(
+        return Diagnosis("fail", detail, "Install a CUDA build of torch that this driver supports.")
+    return Diagnosis(
         "ok", f"{version}, " + (", ".join(gpu["name"] for gpu in gpus) or "no GPU: runs use the CPU")
     )
 
 
-def vllm(seconds: float) -> Finding:
+def vllm(seconds: float) -> Diagnosis:
     if (interpreter := vllm_python()) is None:
         if hardware.gpus():
-            return Finding(
+            return Diagnosis(
                 "warn", "Not installed, so GPUs sample with the slower torch engine.", HOW_TO_INSTALL
             )
-        return Finding("skip", "Not installed, and of no use without a GPU.")
+        return Diagnosis("skip", "Not installed, and of no use without a GPU.")
     try:
         version = _ask(interpreter, ASK_VLLM, seconds)
     except CoppiceError as error:
-        return Finding("fail", f"{interpreter} has no vLLM: {error}", HOW_TO_INSTALL)
+        return Diagnosis("fail", f"{interpreter} has no vLLM: {error}", HOW_TO_INSTALL)
     if version.partition("+")[0] != VLLM_VERSION:
-        return Finding("warn", f"{version} at {interpreter}, where {VLLM_VERSION} is tested.", HOW_TO_INSTALL)
-    return Finding("ok", f"{version} at {interpreter}")
+        return Diagnosis(
+            "warn", f"{version} at {interpreter}, where {VLLM_VERSION} is tested.", HOW_TO_INSTALL
+        )
+    return Diagnosis("ok", f"{version} at {interpreter}")
 
 
-def sandbox() -> Finding:
+def sandbox() -> Diagnosis:
     """Runs a program in it, as a run would."""
     notices: list[str] = []
 
@@ -115,7 +119,7 @@ def sandbox() -> Finding:
         downloaded = programs_folder() / "bubblewrap-0" / "bin"
         if not downloaded.exists():
             remedy = "Only agents need it. `coppice up` downloads it, or install your system's package."
-            return Finding("warn", "bubblewrap is not installed.", remedy)
+            return Diagnosis("warn", "bubblewrap is not installed.", remedy)
         os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), str(downloaded)])
     try:
         asyncio.run(open_sandbox(SandboxSettings(), notify))
@@ -124,25 +128,25 @@ def sandbox() -> Finding:
         remedy = (
             f"Only agents need it. Allow unprivileged user namespaces, or accept the risk with {OPT_IN}=1."
         )
-        return Finding("warn", f"Isolation does not work: {cause}", remedy)
+        return Diagnosis("warn", f"Isolation does not work: {cause}", remedy)
     if notices:
-        return Finding("warn", notices[0], "Run workers as an ordinary user who may make user namespaces.")
-    return Finding("ok", "A program ran in isolation.")
+        return Diagnosis("warn", notices[0], "Run workers as an ordinary user who may make user namespaces.")
+    return Diagnosis("ok", "A program ran in isolation.")
 
 
-def hub() -> Finding:
+def hub() -> Diagnosis:
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "true", "yes"):
-        return Finding("skip", "HF_HUB_OFFLINE is set, so models come from the cache or from folders.")
+        return Diagnosis("skip", "HF_HUB_OFFLINE is set, so models come from the cache or from folders.")
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     try:
         status = httpx.head(endpoint, timeout=HUB_SECONDS).status_code
         if status < httpx.codes.INTERNAL_SERVER_ERROR:  # A mirror need have no front page.
-            return Finding("ok", f"{endpoint} answers.")
+            return Diagnosis("ok", f"{endpoint} answers.")
         cause = f"status {status}"
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         cause = first_line(error) or type(error).__name__
     remedy = "Set HTTPS_PROXY, or HF_ENDPOINT to a mirror. Models in the cache or in folders work without."
-    return Finding("warn", f"{endpoint} does not answer: {cause}", remedy)
+    return Diagnosis("warn", f"{endpoint} does not answer: {cause}", remedy)
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from webapp.doctor import machine
-from webapp.doctor.findings import Finding, within
+from webapp.doctor.diagnosis import Diagnosis, within
 from webapp.doctor.instance import Examination
 from webapp.local.terminal import say
 from webapp.monitoring.logs import without_credentials
@@ -23,7 +23,7 @@ def report(seconds: float, *, as_json: bool) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for name, check in _checks(home, Examination(home, Path(scratch)), seconds).items():
             found = within(seconds, check)
-            found = findings[name] = Finding(found.verdict, without_credentials(found.detail), found.remedy)
+            found = findings[name] = Diagnosis(found.verdict, without_credentials(found.detail), found.remedy)
             if not as_json:
                 say(f"{found.verdict:<5} {name:<11} {found.detail}", STYLES[found.verdict])
                 if found.remedy:
@@ -36,7 +36,7 @@ def report(seconds: float, *, as_json: bool) -> int:
     return int(bool(failed))
 
 
-def _checks(home: Path, instance: Examination, seconds: float) -> dict[str, Callable[[], Finding]]:
+def _checks(home: Path, instance: Examination, seconds: float) -> dict[str, Callable[[], Diagnosis]]:
     return {
         "python": machine.python,
         "home": lambda: machine.home_folder(home),

@@ -25,7 +25,7 @@ class Match:
     other_rows: list[int]
 
 
-class Repeats:
+class Duplicates:
     """The tasks of a dataset that it repeats or, given another dataset, that both have."""
 
     def __init__(self, dataset: Dataset, columns: Sequence[str] = (), other: Dataset | None = None) -> None:
@@ -74,32 +74,32 @@ class Repeats:
 class DataCheck:
     """An environment's datasets, compared by the columns that its prompt reads."""
 
-    training: Repeats | None
-    held_out: Repeats | None
-    overlap: Repeats | None
+    training: Duplicates | None
+    held_out: Duplicates | None
+    overlap: Duplicates | None
     """The held-out rows that are trained on."""
 
 
 def check_data(revision: Revision) -> DataCheck:
     training, held_out = (
-        Repeats(dataset, prompt_columns(revision, dataset)) if dataset else None
+        Duplicates(dataset, prompt_columns(revision, dataset)) if dataset else None
         for dataset in (revision.dataset, revision.eval_dataset)
     )
     return DataCheck(training, held_out, overlap_in(revision))
 
 
-def overlap_in(revision: Revision) -> Repeats | None:
+def overlap_in(revision: Revision) -> Duplicates | None:
     """None without two datasets that have the prompt's columns in common."""
     if not (revision.dataset and revision.eval_dataset):
         return None
     try:
         columns = prompt_columns(revision, revision.eval_dataset)
-        return Repeats(revision.eval_dataset, columns, revision.dataset)
+        return Duplicates(revision.eval_dataset, columns, revision.dataset)
     except InvalidInput:
         return None
 
 
-def overlaps_in(revisions: Iterable[Revision]) -> list[Repeats]:
+def overlaps_in(revisions: Iterable[Revision]) -> list[Duplicates]:
     """One for each of the first few pairs of datasets."""
     pairs: dict[tuple[int, int], Revision] = {}
     for revision in revisions:

@@ -14,11 +14,11 @@ def _cipher() -> Fernet:
     return Fernet(base64.urlsafe_b64encode(digest))
 
 
-def seal(value: str) -> str:
+def encrypt(value: str) -> str:
     return _cipher().encrypt(value.encode()).decode()
 
 
-def unseal(sealed: str, what: str) -> str:
+def decrypt(sealed: str, what: str) -> str:
     try:
         return _cipher().decrypt(sealed).decode()
     except InvalidToken:

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.db import models
 
 from webapp.accounts.models import ProjectRecord, User
-from webapp.environments.encryption import unseal
+from webapp.environments.encryption import decrypt
 from webapp.fields import ExactJSONField, SafeTextField
 from webapp.jobs.models import LOGS_KEPT, Job
 from webapp.jobs.needs import CONTROL, Need
@@ -80,7 +80,7 @@ class Secret(models.Model):
         return self.name
 
     def value(self) -> str:
-        return unseal(self.sealed, f"Secret {self.name} of environment '{self.environment.name}'")
+        return decrypt(self.sealed, f"Secret {self.name} of environment '{self.environment.name}'")
 
 
 class Revision(models.Model):
@@ -134,7 +134,7 @@ class ConnectionTest(ProjectRecord, Job):
         return CONTROL
 
     def secrets(self) -> list[dict[str, str]]:
-        return [{name: unseal(sealed, f"Secret {name}") for name, sealed in self.sealed_secrets.items()}]
+        return [{name: decrypt(sealed, f"Secret {name}") for name, sealed in self.sealed_secrets.items()}]
 
     def tidy_up(self) -> None:
         if self.has_ended:

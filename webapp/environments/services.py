@@ -13,7 +13,7 @@ from rollouts.schema import parse
 from rollouts.types import Row
 from webapp.accounts.models import Project, User
 from webapp.environments.code import check_environment
-from webapp.environments.encryption import seal
+from webapp.environments.encryption import encrypt
 from webapp.environments.fingerprints import asked_columns, fingerprints
 from webapp.environments.models import ConnectionTest, Dataset, Environment, Revision, Secret, Task
 from webapp.errors import MAX_NAME_LENGTH, checked_name
@@ -105,7 +105,7 @@ class Draft:
     def sealed_secrets(self, environment: Environment | None) -> dict[str, str]:
         """The environment's, with this draft's changes."""
         stored = dict(environment.secrets.values_list("name", "sealed")) if environment else {}
-        changes = {name: value and seal(value) for name, value in checked_secrets(self.secrets).items()}
+        changes = {name: value and encrypt(value) for name, value in checked_secrets(self.secrets).items()}
         sealed = {name: value for name, value in {**stored, **changes}.items() if value}
         if len(sealed) > MAX_SECRETS:
             raise InvalidInput({"secrets": f"An environment has at most {MAX_SECRETS} secrets."})

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rollouts.errors import InvalidInput
 from webapp.accounts.models import User
-from webapp.environments.duplicates import Repeats
+from webapp.environments.duplicates import Duplicates
 from webapp.environments.fingerprints import asked_columns, fingerprints
 from webapp.environments.models import Dataset, Task
 from webapp.errors import MAX_NAME_LENGTH, Conflict
@@ -52,7 +52,7 @@ def choose_held_out(tasks: NDArray[np.uint64], wanted: int, seed: int) -> NDArra
 
 
 @transaction.atomic
-def copy_without(repeats: Repeats, *, user: User) -> Dataset:
+def copy_without(repeats: Duplicates, *, user: User) -> Dataset:
     """The dataset with only the first of each set of duplicates, or without the rows that the other has."""
     dataset, kept = repeats.dataset, repeats.remaining()
     if not repeats.row_count:

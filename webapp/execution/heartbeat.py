@@ -26,13 +26,13 @@ from rollouts.runtime.progress import moved, progress
 VARIABLE = "COPPICE_WATCHDOG"
 """Holds the descriptors of the watchdog's socket, and of its pipe for threads' stacks."""
 DUMP_SIGNAL = signal.SIGUSR1
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 BUSY_BYTES = 2**20
 BUSY_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     moves: int = 0
     polls: int = 0
     awaited: dict[str, int] = field(default_factory=dict)
@@ -41,26 +41,28 @@ class Pulse:
 
 
 def start() -> None:
-    pulses, dumps = map(int, os.environ.pop(VARIABLE).split())
-    for descriptor in (pulses, dumps):
+    heartbeats, dumps = map(int, os.environ.pop(VARIABLE).split())
+    for descriptor in (heartbeats, dumps):
         os.set_inheritable(descriptor, False)
     faulthandler.register(DUMP_SIGNAL, dumps, all_threads=True)
     faulthandler.enable()  # A crash in native code then leaves its stacks in the log.
-    threading.Thread(target=_report, args=[socket.socket(fileno=pulses)], name="pulse", daemon=True).start()
+    threading.Thread(
+        target=_report, args=[socket.socket(fileno=heartbeats)], name="heartbeat", daemon=True
+    ).start()
 
 
 def _report(watchdog: socket.socket) -> None:
     before = Effort.now()
     with contextlib.suppress(ConnectionError):
         while True:
-            is_asked = bool(select.select([watchdog], [], [], PULSE_SECONDS)[0])
+            is_asked = bool(select.select([watchdog], [], [], HEARTBEAT_SECONDS)[0])
             if is_asked and not watchdog.recv(1):
                 return
             if (effort := Effort.now()).exceeds(before):
                 moved()
             before, awaited = effort, progress.counts()
-            pulse = Pulse(progress.moves, progress.polls, awaited, _tasks() if is_asked else None)
-            watchdog.sendall(json.dumps(asdict(pulse)).encode() + b"\n")
+            beat = Heartbeat(progress.moves, progress.polls, awaited, _tasks() if is_asked else None)
+            watchdog.sendall(json.dumps(asdict(beat)).encode() + b"\n")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import psutil
 
-from webapp.execution.heartbeat import DUMP_SIGNAL, Pulse
+from webapp.execution.heartbeat import DUMP_SIGNAL, Heartbeat
 from webapp.execution.sessions import members_of
 from webapp.jobs.models import Job
 from webapp.pages.display import duration
@@ -27,20 +27,20 @@ MOST_NAMED = 8
 class Watchdog:
     def __init__(self, job: Job, redact: Callable[[str], str]) -> None:
         self._job, self._redact, self.patience = job, redact, job.patience()
-        self._pulses, far_end = (each.detach() for each in socket.socketpair())
+        self._heartbeats, far_end = (each.detach() for each in socket.socketpair())
         # Threads are dumped a word at a time, of which a socket holds too few.
         self._dumps, dumps = os.pipe()
-        for own in (self._pulses, self._dumps):
+        for own in (self._heartbeats, self._dumps):
             os.set_blocking(own, False)
         self.descriptors = far_end, dumps
-        """For `pulse.start` in the subprocess."""
-        self._unread, self._pulse = b"", Pulse()
+        """For `heartbeat.start` in the subprocess."""
+        self._unread, self._heartbeat = b"", Heartbeat()
         self._cause, self._threads, self._tasks = "", b"", ""
         self._moved_at = self._heard_at = self._polled_at = self._asked_at = time.monotonic()
         self._phase, self._supplied, self._told = job.phase, 0, ""
 
     def close(self) -> None:
-        for each in (self._pulses, self._dumps, *self.descriptors):
+        for each in (self._heartbeats, self._dumps, *self.descriptors):
             os.close(each)
         self._tell("")
 
@@ -50,7 +50,7 @@ class Watchdog:
         if not self._cause and (cause := self._stall()):
             self._cause, self._asked_at = cause, time.monotonic()
             os.kill(leader, DUMP_SIGNAL)
-            os.write(self._pulses, b"?")
+            os.write(self._heartbeats, b"?")
         self._threads += (more := _drain(self._dumps))
         has_all = self._tasks and self._threads and not more
         if not self._cause or not (has_all or time.monotonic() > self._asked_at + ANSWER_SECONDS):
@@ -71,7 +71,7 @@ class Watchdog:
         if self._job.phase != self._phase:
             self._phase, self._moved_at = self._job.phase, now
         patience = self.patience
-        if now - self._polled_at < min(patience, QUIET_SECONDS) and not self._pulse.awaited:
+        if now - self._polled_at < min(patience, QUIET_SECONDS) and not self._heartbeat.awaited:
             if self._job.may_idle:
                 self._moved_at = max(self._moved_at, self._polled_at)
             elif (supplied := self._job.progress_of_suppliers()) is not None:
@@ -98,20 +98,20 @@ class Watchdog:
             self._job.stacks_path(self._job.attempt).write_text(self._redact(text) + "\n", errors="replace")
 
     def _listen(self) -> None:
-        *lines, self._unread = (self._unread + _drain(self._pulses)).split(b"\n")
-        now, before = time.monotonic(), self._pulse
+        *lines, self._unread = (self._unread + _drain(self._heartbeats)).split(b"\n")
+        now, before = time.monotonic(), self._heartbeat
         for line in lines:
-            self._pulse, self._heard_at = Pulse(**json.loads(line)), now
-            if self._pulse.tasks is not None:
-                self._tasks = self._pulse.tasks or "It has none."
-        if self._pulse.polls != before.polls:
+            self._heartbeat, self._heard_at = Heartbeat(**json.loads(line)), now
+            if self._heartbeat.tasks is not None:
+                self._tasks = self._heartbeat.tasks or "It has none."
+        if self._heartbeat.polls != before.polls:
             self._polled_at = now
-        if self._pulse.moves != before.moves:
+        if self._heartbeat.moves != before.moves:
             self._moved_at = now
             self._job.note_progress()
 
     def _awaited(self) -> str:
-        named = [what + f" ({count} times)" * (count > 1) for what, count in self._pulse.awaited.items()]
+        named = [what + f" ({count} times)" * (count > 1) for what, count in self._heartbeat.awaited.items()]
         named[MOST_NAMED:] = [f"{len(named) - MOST_NAMED} more"] * (len(named) > MOST_NAMED)
         text = f"Its phase is '{self._phase}'" + (f", and it awaits {', '.join(named)}." if named else ".")
         if time.monotonic() - self._heard_at > min(ANSWER_SECONDS, (self.patience or 0) / 2):

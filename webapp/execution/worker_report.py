@@ -19,7 +19,7 @@ from webapp.workers import hardware
 from webapp.workers.models import Worker
 
 logger = logging.getLogger(__name__)
-BEAT_SECONDS = min(5, LEASE.total_seconds() / 6)
+REPORT_SECONDS = min(5, LEASE.total_seconds() / 6)
 
 
 def announce(name: str, queues: Sequence[str]) -> Worker:
@@ -44,7 +44,7 @@ def give_up_leases(name: str) -> None:
         model._default_manager.filter(status=Status.RUNNING, worker=name).update(lease_expires_at=Now())
 
 
-def beat(name: str, queues: Sequence[str]) -> None:
+def keep_reporting(name: str, queues: Sequence[str]) -> None:
     while True:
         try:
             announce(name, queues)
@@ -53,6 +53,6 @@ def beat(name: str, queues: Sequence[str]) -> None:
             logger.exception("The worker could not report")
             connection.close()
         if shutting_down.is_set():
-            time.sleep(BEAT_SECONDS)
+            time.sleep(REPORT_SECONDS)
         else:
-            shutting_down.wait(BEAT_SECONDS)
+            shutting_down.wait(REPORT_SECONDS)

@@ -1,4 +1,4 @@
-"""Rings a bell in another job's process, through the broker. Listeners also poll, so a lost ring only delays."""
+"""Wakes another job's process, through the broker. Listeners also poll, so a lost wake-up only delays."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,14 @@ import redis.asyncio
 from django.conf import settings
 from django.db import transaction
 
-from rollouts.runtime.wake_up import Bell
+from rollouts.runtime.wake_up import WakeUp
 from webapp.broker import ANSWER_SECONDS, broker_client
 
 _client = functools.cache(lambda _url: broker_client())
 
 
 def wake(run_id: int, side: str) -> None:
-    """`side` is `learner` or `collectors`. It rings once the transaction commits."""
+    """`side` is `learner` or `collectors`. It is sent once the transaction commits."""
 
     def send() -> None:
         with contextlib.suppress(redis.RedisError):
@@ -27,15 +27,15 @@ def wake(run_id: int, side: str) -> None:
 
 
 @contextlib.asynccontextmanager
-async def listening(run_id: int, side: str, bell: Bell) -> AsyncIterator[None]:
-    task = asyncio.create_task(_listen(_channel(run_id, side), bell))
+async def listening(run_id: int, side: str, wake_up: WakeUp) -> AsyncIterator[None]:
+    task = asyncio.create_task(_listen(_channel(run_id, side), wake_up))
     try:
         yield
     finally:
         task.cancel()
 
 
-async def _listen(channel: str, bell: Bell) -> None:
+async def _listen(channel: str, wake_up: WakeUp) -> None:
     while True:
         client = redis.asyncio.Redis.from_url(settings.REDIS_URL, socket_connect_timeout=ANSWER_SECONDS)
         with contextlib.suppress(redis.RedisError, OSError):
@@ -43,7 +43,7 @@ async def _listen(channel: str, bell: Bell) -> None:
                 await subscription.subscribe(channel)
                 while True:
                     if await subscription.get_message(timeout=ANSWER_SECONDS):
-                        bell.ring()
+                        wake_up.notify()
         await asyncio.sleep(ANSWER_SECONDS)
 
 

@@ -28,7 +28,7 @@ from webapp.runs.models import Run
 from webapp.runs.serializers import LaunchSerializer, RunSerializer
 
 YAML: dict[Any, Any] = {(200, "application/yaml"): OpenApiTypes.STR}
-LAUNCH_FIELDS = ("name", "shares", "config", "priority")
+LAUNCH_FIELDS = ("name", "mix", "config", "priority")
 
 
 class Presets(APIView):

@@ -17,7 +17,7 @@ from webapp.pages.schema_forms.texts import text_of
 from webapp.projects.scope import usable
 from webapp.runs import services
 from webapp.runs.forms import typed_priority
-from webapp.runs.mixing import Share, shares_of
+from webapp.runs.mixing import MixEntry, mix_of
 from webapp.runs.models import Checkpoint, Run
 
 TRAINING_ESSENTIALS = (
@@ -101,13 +101,13 @@ class LaunchForm(SchemaForm):
         others = (cast(Sequence[Input], item.parts()) for item in self.others.items)
         return [(self.own["environment"], self.own["weight"]), *others]
 
-    def _shares(self) -> list[Share]:
+    def _mix(self) -> list[MixEntry]:
         for chosen, _ in self._mix():
             if chosen.text not in self.environments:
                 raise InvalidInput({chosen.path: "Choose an environment."})
         if not self.others.items:
-            return [Share(self.environments[self.own["environment"].text])]
-        return shares_of(
+            return [MixEntry(self.environments[self.own["environment"].text])]
+        return mix_of(
             [
                 {"environment": int(chosen.text), "weight": weight.text.strip() or 1}
                 for chosen, weight in self._mix()
@@ -115,10 +115,10 @@ class LaunchForm(SchemaForm):
         )
 
     def _fields(self) -> dict[str, Any]:
-        shares = self._shares()
+        mix = self._mix()
         return {
-            "name": self.own["name"].text.strip() or _numbered(shares[0].environment),
-            "shares": shares,
+            "name": self.own["name"].text.strip() or _numbered(mix[0].environment),
+            "mix": mix,
             "config": self.settings(),
             "priority": typed_priority(self.own["priority"].text or "0"),
         }

@@ -10,7 +10,7 @@ from rollouts.schema import Settings, parse
 from trainer.config import EvaluationConfig, RunConfig
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.launching.models import Preflight
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 
 STAND_IN_MODEL = "the checkpoint's"
@@ -45,7 +45,7 @@ class Launch:
 def outlined(
     *,
     config: Any,
-    shares: Sequence[Share],
+    mix: Sequence[MixEntry],
     name: str = "",
     kind: str = Run.Kind.TRAINING.value,
     checkpoint: int | None = None,
@@ -59,8 +59,8 @@ def outlined(
     )
     if checkpoint:
         del changed["model"]
-    mix = [(share.environment.pk, share.weight) for share in shares]
-    return Launch(changed, name, str(kind), mix, checkpoint, priority)
+    weights = [(entry.environment.pk, entry.weight) for entry in mix]
+    return Launch(changed, name, str(kind), weights, checkpoint, priority)
 
 
 def launch_of(record: Run | Preflight, *, name: str | None = None) -> Launch:
@@ -70,7 +70,7 @@ def launch_of(record: Run | Preflight, *, name: str | None = None) -> Launch:
     )
     return outlined(
         config=record.config,
-        shares=[Share(each.revision.environment, each.weight) for each in tried],
+        mix=[MixEntry(each.revision.environment, each.weight) for each in tried],
         name=name or record.name,
         priority=record.priority,
         **own,

@@ -16,7 +16,7 @@ from webapp.projects.scope import usable
 from webapp.run_files.run_file import Outline
 from webapp.run_files.yaml_file import SCALARS
 from webapp.run_files.yaml_file import _Loader as Loader
-from webapp.runs.mixing import Share, shares_of
+from webapp.runs.mixing import MixEntry, mix_of
 from webapp.runs.models import Checkpoint, Run
 
 FIELD = "yaml"
@@ -117,19 +117,19 @@ def _launch(data: dict[Any, Any]) -> tuple[Launch, list[str]]:
             raise InvalidInput({"checkpoint": "Only `kind: evaluation` takes one."})
         if not usable(Checkpoint.objects.filter(pk=outline.checkpoint)).exists():
             raise InvalidInput({"checkpoint": f"There is no checkpoint {outline.checkpoint}."})
-    shares = _shares(outline)
+    mix = _mix(outline)
     launch = outlined(
         config=outline.config,
-        shares=shares or [],
+        mix=mix or [],
         name=outline.name if "name" in data else "",
         kind=outline.kind,
         checkpoint=outline.checkpoint,
         priority=outline.priority,
     )
-    return launch, [INLINE] if shares is None else []
+    return launch, [INLINE] if mix is None else []
 
 
-def _shares(outline: Outline) -> list[Share] | None:
+def _mix(outline: Outline) -> list[MixEntry] | None:
     """None where the file defines an environment."""
     if outline.environments and outline.environment is not None:
         raise InvalidInput({"environments": "Give environment or environments, not both."})
@@ -138,7 +138,7 @@ def _shares(outline: Outline) -> list[Share] | None:
     if any(isinstance(each["environment"], dict) for each in listed):
         return None
     try:
-        return shares_of(listed) if listed else []
+        return mix_of(listed) if listed else []
     except InvalidInput as error:
         if single:
             raise InvalidInput({"environment": " ".join(error.problems.values())}) from None

@@ -18,7 +18,7 @@ from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ACTIVE
 from webapp.launching.models import Preflight, PreflightEnvironment
 from webapp.runs.code import check_run_settings
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 from webapp.runs.services import check_placeable, checked_priority, launch_training
 from webapp.workers.release import stop_job
@@ -31,21 +31,21 @@ def preflights() -> QuerySet[Preflight]:
 
 @transaction.atomic
 def start_preflight(
-    *, name: str, shares: Sequence[Share], config: Any, user: User, priority: int = 0
+    *, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0
 ) -> Preflight:
     parsed = parse(RunConfig, config, under="config")
     priority = checked_priority(priority)
-    check_run_settings(parsed, shares[0].environment.project_id, user)
+    check_run_settings(parsed, mix[0].environment.project_id, user)
     check_placeable(parsed)
     for run in Run.objects.filter(status__in=ACTIVE) if parsed.engine.vllm.urls else ():
         if set(parsed.engine.vllm.urls or ()) & set(run.parsed_config().engine.vllm.urls or ()):
-            is_known = run.project_id == shares[0].environment.project_id
+            is_known = run.project_id == mix[0].environment.project_id
             using = f"Run '{run.name}'" if is_known else "A run of another project"
             problem = f"{using} is using one of these servers, and a preflight would replace its weights."
             raise InvalidInput({"config.engine.vllm.urls": problem})
     preflight = Preflight.objects.create(
         name=checked_name(name),
-        project=shares[0].environment.project,
+        project=mix[0].environment.project,
         config=parsed.model_dump(mode="json"),
         priority=priority,
         checks=[asdict(Check(each)) for each in TITLES],
@@ -54,8 +54,8 @@ def start_preflight(
         phase=WAITING,
     )
     PreflightEnvironment.objects.bulk_create(
-        PreflightEnvironment(preflight=preflight, revision=share.environment.revision, weight=share.weight)
-        for share in shares
+        PreflightEnvironment(preflight=preflight, revision=entry.environment.revision, weight=entry.weight)
+        for entry in mix
     )
     schedule_soon()
     return preflight
@@ -89,10 +89,10 @@ def launch_preflighted(preflight: Preflight, *, user: User) -> tuple[Run, bool]:
 
 
 def _launch_fields(preflight: Preflight) -> dict[str, Any]:
-    shares = [Share(each.revision.environment, each.weight) for each in preflight.environments.all()]
+    mix = [MixEntry(each.revision.environment, each.weight) for each in preflight.environments.all()]
     return {
         "name": preflight.name,
-        "shares": shares,
+        "mix": mix,
         "config": preflight.config,
         "priority": preflight.priority,
     }

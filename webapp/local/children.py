@@ -66,7 +66,7 @@ class Child:
             self._process.wait(WEB_GRACE_SECONDS)
 
 
-class Keeper:
+class ChildSupervisor:
     """Restarts what has died. It never gives up, since a full disk may be cleared, but it slows down."""
 
     def __init__(self, kept: Restartable) -> None:

@@ -12,7 +12,7 @@ from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
 from rollouts.errors import CoppiceError
-from webapp.local.locks import tenancy
+from webapp.local.locks import home_in_use
 from webapp.local.services import Services, running_services
 
 
@@ -40,7 +40,7 @@ def migrate() -> None:
 @contextmanager
 def open_database(home: Path) -> Iterator[None]:
     """The running instance's database, or else the home's own, started for as long as this lasts."""
-    with tenancy(home, unless_running=True) as lock:
+    with home_in_use(home, unless_running=True) as lock:
         if lock is None:
             set_up_django(home)
             yield

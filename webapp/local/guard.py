@@ -26,7 +26,7 @@ class Guard:
 
 
 @contextlib.contextmanager
-def guarded(home: Path, tenancy_lock: int | None) -> Iterator[Guard]:
+def guarded(home: Path, home_lock: int | None) -> Iterator[Guard]:
     """The guard keeps the home's lock, so that a new start waits until it has cleared up."""
     (home / "logs").mkdir(mode=0o700, exist_ok=True)
     with (home / "logs" / "guard.log").open("wb") as log:
@@ -36,7 +36,7 @@ def guarded(home: Path, tenancy_lock: int | None) -> Iterator[Guard]:
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            pass_fds=[] if tenancy_lock is None else [tenancy_lock],
+            pass_fds=[] if home_lock is None else [home_lock],
             start_new_session=True,
         )
     try:

@@ -15,14 +15,14 @@ from rollouts.errors import CoppiceError
 from webapp.local.support import tell
 
 URL_FILE = "url"
-PROBE_SECONDS = 0.5  # Others hold `up.lock` for an instant, to see whether it is free.
+PEEK_SECONDS = 0.5  # Others hold `up.lock` for an instant, to see whether it is free.
 WAIT_SECONDS = 1800  # A first start may include two downloads.
 
 
 @contextmanager
 def sole_server(home: Path) -> Iterator[None]:
     with (home / "up.lock").open("a") as lock:
-        deadline = time.monotonic() + PROBE_SECONDS
+        deadline = time.monotonic() + PEEK_SECONDS
         while not _try_lock(lock, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 where = f", at {url}" if (url := running_url(home)) else ""
@@ -56,7 +56,7 @@ def running_url(home: Path) -> str | None:
 
 
 @contextmanager
-def tenancy(home: Path, *, unless_running: bool = False) -> Iterator[int | None]:
+def home_in_use(home: Path, *, unless_running: bool = False) -> Iterator[int | None]:
     """Waits for the home to be vacant, and yields the lock's descriptor, which a child may inherit.
 
     With `unless_running`, this yields None as soon as `coppice up` serves the home.

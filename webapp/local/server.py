@@ -207,10 +207,10 @@ def _ends_within(process: psutil.Process, seconds: float) -> bool:
 
 def free_port(preferred: int | None = None) -> int:
     """`preferred` if it is free, so that clients that outlive a restart can reconnect."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with socket.socket() as candidate:
+        candidate.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind((LOOPBACK, preferred or 0))
+            candidate.bind((LOOPBACK, preferred or 0))
         except OSError:
-            probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+            candidate.bind((LOOPBACK, 0))
+        return int(candidate.getsockname()[1])

@@ -13,7 +13,7 @@ from webapp.run_files.mix import MAX_ENVIRONMENTS, Weighted
 from webapp.runs.models import Run, RunEnvironment
 
 
-class Share(NamedTuple):
+class MixEntry(NamedTuple):
     environment: Environment
     weight: float = 1.0
     field: str = "environment"
@@ -29,31 +29,31 @@ class Mix(Settings):
     environments: list[MixedEnvironment] = Field(min_length=1, max_length=MAX_ENVIRONMENTS)
 
 
-def shares_of(environments: Any) -> list[Share]:
+def mix_of(environments: Any) -> list[MixEntry]:
     """From `[{"environment": id, "weight": number}, ...]`, as a user gave it."""
     listed = parse(Mix, {"environments": environments}).environments
     found = visible(Environment.objects.select_related("current")).in_bulk(
         [each.environment for each in listed]
     )
-    shares: list[Share] = []
+    mix: list[MixEntry] = []
     for position, each in enumerate(listed):
         field, environment = f"environments.{position}.environment", found.get(each.environment)
         if environment is None:
             raise InvalidInput({field: f"There is no environment {each.environment}."})
         require_role(environment)
-        if any(share.environment == environment for share in shares):
+        if any(entry.environment == environment for entry in mix):
             raise InvalidInput({field: "It is listed twice. Give it a larger weight instead."})
-        if shares and environment.project_id != shares[0].environment.project_id:
+        if mix and environment.project_id != mix[0].environment.project_id:
             raise InvalidInput({field: "It belongs to another project than the first."})
-        shares.append(Share(environment, each.weight, field))
-    return shares
+        mix.append(MixEntry(environment, each.weight, field))
+    return mix
 
 
-def pin(run: Run, shares: Sequence[Share]) -> None:
+def pin(run: Run, mix: Sequence[MixEntry]) -> None:
     taken: set[str] = set()
-    for position, (environment, weight, _) in enumerate(shares):
+    for position, (environment, weight, _) in enumerate(mix):
         # Metrics go by name, and two environments may have the same.
-        candidates = [environment.name, *(f"{environment.name} ({n})" for n in range(2, len(shares) + 1))]
+        candidates = [environment.name, *(f"{environment.name} ({n})" for n in range(2, len(mix) + 1))]
         taken.add(name := next(each for each in candidates if each not in taken))
         revision = environment.revision
         RunEnvironment.objects.create(

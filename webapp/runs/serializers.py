@@ -8,7 +8,7 @@ from webapp.api.schema import reference, step_schema
 from webapp.api.serializers import JOB_FIELDS, Body, json_field, name_field
 from webapp.environments.models import Environment
 from webapp.projects.api_base import id_field
-from webapp.runs.mixing import MixedEnvironment, Share, shares_of
+from webapp.runs.mixing import MixedEnvironment, MixEntry, mix_of
 from webapp.runs.models import Checkpoint, Evaluation, Event, Export, Part, Run, RunEnvironment, Step
 
 CONFIG = {"anyOf": [reference("RunConfig"), reference("EvaluationConfig")]}
@@ -43,12 +43,12 @@ class LaunchSerializer(Body):
         if "environment" in body and "environments" in body:
             raise serializers.ValidationError({"environments": "Give environment or environments, not both."})
         if "environments" in body:
-            body["shares"] = shares_of(body.pop("environments"))
+            body["mix"] = mix_of(body.pop("environments"))
         elif "environment" in body:
-            body["shares"] = [Share(body.pop("environment"))]
+            body["mix"] = [MixEntry(body.pop("environment"))]
         else:
             raise serializers.ValidationError({"environment": "This is required, or else environments."})
-        if (project := body.pop("project", None)) and project.pk != body["shares"][0].environment.project_id:
+        if (project := body.pop("project", None)) and project.pk != body["mix"][0].environment.project_id:
             raise serializers.ValidationError({"project": "The environment belongs to another project."})
         if body["kind"] == Run.Kind.TRAINING and body.pop("checkpoint", None):
             problem = "Only an evaluation takes one. To train on from it, give its path as config.model."

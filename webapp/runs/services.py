@@ -16,7 +16,7 @@ from webapp.jobs.models import Status
 from webapp.jobs.needs import needs_of
 from webapp.projects import audit
 from webapp.runs.code import check_run_settings, checkpoint_at
-from webapp.runs.mixing import Share, pin
+from webapp.runs.mixing import MixEntry, pin
 from webapp.runs.models import Checkpoint, Export, Run, emit
 from webapp.workers.scheduler import known_pool, schedule_soon
 
@@ -25,15 +25,15 @@ PACED_BY_A_SERVER = ("nemo_gym", "openenv", "openreward")
 UNPLACED = {"worker": "", "queue_position": None}
 
 
-def launch_training(*, name: str, shares: Sequence[Share], config: Any, user: User, priority: int = 0) -> Run:
+def launch_training(*, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0) -> Run:
     parsed = parse(RunConfig, config, under="config")
-    revisions = [share.environment.revision for share in shares]
-    for share, revision in zip(shares, revisions, strict=True):
+    revisions = [entry.environment.revision for entry in mix]
+    for entry, revision in zip(mix, revisions, strict=True):
         if not parsed.distills and not any(reward["weight"] for reward in revision.spec["rewards"]):
             problem = (
                 "It has no reward with a weight other than 0. Only loss.name: distill can train without one."
             )
-            raise InvalidInput({share.field: problem})
+            raise InvalidInput({entry.field: problem})
         if parsed.deterministic and (kind := revision.spec["provider"]["kind"]) in PACED_BY_A_SERVER:
             problem = (
                 f"The {kind} provider cannot be deterministic: its server decides when an episode is played."
@@ -41,14 +41,14 @@ def launch_training(*, name: str, shares: Sequence[Share], config: Any, user: Us
             raise InvalidInput({"config.deterministic": problem})
     sizes = [revision.dataset.row_count for revision in revisions if revision.dataset]
     # Epochs over a provider's own tasks are counted once the worker has asked for them.
-    total_steps = parsed.total_steps(sum(sizes)) if len(sizes) == len(shares) else parsed.steps
+    total_steps = parsed.total_steps(sum(sizes)) if len(sizes) == len(mix) else parsed.steps
     if total_steps and total_steps >= 2**31:
         raise InvalidInput({"config.epochs": f"That would take {total_steps} steps."})
     if total_steps and parsed.optimizer.warmup_steps > total_steps:
         problem = f"The warm-up is longer than the run's {total_steps} steps."
         raise InvalidInput({"config.optimizer.warmup_steps": problem})
     with transaction.atomic():
-        run = _queue(name, shares, user, parsed, priority, total_steps=total_steps)
+        run = _queue(name, mix, user, parsed, priority, total_steps=total_steps)
         if origin := checkpoint_at(parsed.model, run.project_id):
             origin.forks.create(run=run)  # It is a fork, however it was launched.
     return run
@@ -57,19 +57,19 @@ def launch_training(*, name: str, shares: Sequence[Share], config: Any, user: Us
 def launch_evaluation(
     *,
     name: str,
-    shares: Sequence[Share],
+    mix: Sequence[MixEntry],
     config: Any,
     user: User,
     checkpoint: Checkpoint | None = None,
     priority: int = 0,
 ) -> Run:
     """Scores `config.model`, or a checkpoint, whose run then supplies the model's name and token limit."""
-    for share in shares:
-        if not share.environment.revision.spec["rewards"]:
-            raise InvalidInput({share.field: "It has no reward to evaluate with."})
+    for entry in mix:
+        if not entry.environment.revision.spec["rewards"]:
+            raise InvalidInput({entry.field: "It has no reward to evaluate with."})
     if checkpoint and isinstance(config, dict):
         trained = checkpoint.run.config
-        if checkpoint.run.project_id != shares[0].environment.project_id:
+        if checkpoint.run.project_id != mix[0].environment.project_id:
             raise InvalidInput({"checkpoint": "It belongs to another project than the environment."})
         if config.get("model", trained["model"]) != trained["model"]:
             raise InvalidInput({"config.model": "Name a model or a checkpoint, not both."})
@@ -78,33 +78,33 @@ def launch_evaluation(
             max_tokens = trained["eval"]["max_tokens"] or trained["sampling"]["max_tokens"]
             config["eval"] = {**held_out, "max_tokens": max_tokens}
     parsed = parse(EvaluationConfig, config, under="config")
-    return _queue(name, shares, user, parsed, priority, kind=Run.Kind.EVALUATION, checkpoint=checkpoint)
+    return _queue(name, mix, user, parsed, priority, kind=Run.Kind.EVALUATION, checkpoint=checkpoint)
 
 
 @transaction.atomic
 def _queue(
     name: str,
-    shares: Sequence[Share],
+    mix: Sequence[MixEntry],
     user: User,
     config: RunConfig | EvaluationConfig,
     priority: int,
     **fields: Any,
 ) -> Run:
     check_run_settings(
-        config, shares[0].environment.project_id, user, is_checkpoint=bool(fields.get("checkpoint"))
+        config, mix[0].environment.project_id, user, is_checkpoint=bool(fields.get("checkpoint"))
     )
     check_placeable(config)
     run = Run.objects.create(
         config=config.model_dump(mode="json"),
         priority=checked_priority(priority),
-        project=shares[0].environment.project,
+        project=mix[0].environment.project,
         name=checked_name(name),
         created_by=user,
         phase=WAITING,
         **fields,
     )
     _hold_checkpoints_of(run)
-    pin(run, shares)
+    pin(run, mix)
     run.announce()
     schedule_soon()
     return run

@@ -26,7 +26,7 @@ def server_arguments(serving: Serving, port: int) -> list[str]:
         "kv-cache-dtype": config.kv_cache_dtype,
         "tensor-parallel-size": config.tensor_parallel,
         "max-model-len": serving.server_context,
-        "max-num-seqs": serving.config.max_batch + 1,  # The probe has a place of its own,
+        "max-num-seqs": serving.config.max_batch + 1,  # The canary has a place of its own,
         "scheduling-policy": "priority",  # and does not queue for it.
         "max-logprobs": max(1, serving.top_logprobs),
         "logprobs-mode": "processed_logprobs",

@@ -1,4 +1,4 @@
-"""Calls and probes, to and from the bodies of `/v1/completions`."""
+"""Calls and canaries, to and from the bodies of `/v1/completions`."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollouts.engines.base import Request
-from rollouts.engines.weights import PROBE_IDS
+from rollouts.engines.weights import CANARY_IDS
 from rollouts.types import Call
 
 LABEL = re.compile(r"coppice-(\d+)-[0-9a-f]{32}")
@@ -76,11 +76,11 @@ def _versions(choice: dict[str, Any], stamp: Stamp) -> list[int]:
     return versions
 
 
-def probe_body(stamp: Stamp, *, urgent: bool) -> dict[str, Any]:
+def canary_body(stamp: Stamp, *, urgent: bool) -> dict[str, Any]:
     return {
         "model": stamp.model,
         "cache_salt": stamp.label,
-        "prompt": PROBE_IDS,
+        "prompt": CANARY_IDS,
         "max_tokens": 1,
         "temperature": 0,
         "prompt_logprobs": 0,
@@ -89,6 +89,6 @@ def probe_body(stamp: Stamp, *, urgent: bool) -> dict[str, Any]:
     }
 
 
-def read_probe(choice: dict[str, Any]) -> list[float]:
-    positions = zip(PROBE_IDS[1:], choice["prompt_logprobs"][1:], strict=True)
+def read_canary(choice: dict[str, Any]) -> list[float]:
+    positions = zip(CANARY_IDS[1:], choice["prompt_logprobs"][1:], strict=True)
     return [logprobs[str(token)]["logprob"] for token, logprobs in positions]

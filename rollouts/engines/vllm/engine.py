@@ -10,7 +10,7 @@ from rollouts.engines.base import Request
 from rollouts.engines.vllm.client import Client, ServerLost
 from rollouts.engines.vllm.process import ServerProcess
 from rollouts.engines.vllm.serving import Serving
-from rollouts.engines.vllm.supervisor import Keeper
+from rollouts.engines.vllm.supervisor import ServerSupervisor
 from rollouts.engines.vllm.updates import check_present
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
@@ -18,7 +18,7 @@ from rollouts.types import Call
 
 MAX_ATTEMPTS = 10
 RETRY_SECONDS = 1.0
-"""Long enough for a keeper to see what a call saw first."""
+"""Long enough for a supervisor to see what a call saw first."""
 T = TypeVar("T")
 
 
@@ -27,7 +27,7 @@ class VllmEngine:
         self.context_length = serving.context_length
         self.dtype = ""
         """The servers' arithmetic, once they are up."""
-        self._keepers = [Keeper(serving, client, process, self._announce) for client in clients]
+        self._supervisors = [ServerSupervisor(serving, client, process, self._announce) for client in clients]
         self._tasks: list[asyncio.Task[None]] = []
         self._changed, self._queue, self._loading = asyncio.Event(), asyncio.Lock(), asyncio.Lock()
         self._name: str | None = None
@@ -38,9 +38,11 @@ class VllmEngine:
         return self._busy_before + (time.perf_counter() - self._busy_since if self._in_flight else 0.0)
 
     async def start(self) -> None:
-        self._tasks = [asyncio.create_task(keeper.run()) for keeper in self._keepers]
-        await self._until(lambda: all(keeper.held for keeper in self._keepers))
-        self.dtype, *others = sorted({keeper.traits.dtype for keeper in self._keepers if keeper.traits})
+        self._tasks = [asyncio.create_task(supervisor.run()) for supervisor in self._supervisors]
+        await self._until(lambda: all(supervisor.held for supervisor in self._supervisors))
+        self.dtype, *others = sorted(
+            {supervisor.traits.dtype for supervisor in self._supervisors if supervisor.traits}
+        )
         if others:
             raise CoppiceError(
                 f"The servers of engine.vllm.urls compute in {self.dtype} and in {others[0]}. "
@@ -51,15 +53,15 @@ class VllmEngine:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(keeper.release() for keeper in self._keepers))
+        await asyncio.gather(*(supervisor.release() for supervisor in self._supervisors))
 
     async def generate(self, request: Request) -> Call:
         for _ in range(MAX_ATTEMPTS):
             async with self._queue:
-                keeper = await self._until(self._least_loaded)
+                supervisor = await self._until(self._least_loaded)
             try:
                 with self._busy():
-                    return await keeper.sample(request)
+                    return await supervisor.sample(request)
             except ServerLost as loss:
                 cause = str(loss)
             await asyncio.sleep(RETRY_SECONDS)
@@ -70,24 +72,26 @@ class VllmEngine:
             if weights.name != self._name:
                 check_present(weights)
             self._name = weights.name
-            for keeper in self._keepers:
-                keeper.want(weights)
+            for supervisor in self._supervisors:
+                supervisor.want(weights)
             await self._until(lambda: self._all_hold(weights))
 
     def _all_hold(self, weights: Weights) -> bool:
-        for keeper in self._keepers:
-            if keeper.missed and keeper.missed[0] is weights:
-                raise keeper.missed[1]
-        return all(keeper.held is weights for keeper in self._keepers)
+        for supervisor in self._supervisors:
+            if supervisor.missed and supervisor.missed[0] is weights:
+                raise supervisor.missed[1]
+        return all(supervisor.held is weights for supervisor in self._supervisors)
 
-    def _least_loaded(self) -> Keeper | None:
-        ready = [keeper for keeper in self._keepers if keeper.load is not None]
-        return min(ready, key=lambda keeper: keeper.load or 0.0, default=None)
+    def _least_loaded(self) -> ServerSupervisor | None:
+        ready = [supervisor for supervisor in self._supervisors if supervisor.load is not None]
+        return min(ready, key=lambda supervisor: supervisor.load or 0.0, default=None)
 
     async def _until(self, find: Callable[[], T | None]) -> T:
-        """It needs no deadline of its own: each of a keeper's waits has one, and ends in its `failure`."""
+        """It needs no deadline of its own: each of a supervisor's waits has one, and ends in its `failure`."""
         while True:
-            if failure := next((keeper.failure for keeper in self._keepers if keeper.failure), None):
+            if failure := next(
+                (supervisor.failure for supervisor in self._supervisors if supervisor.failure), None
+            ):
                 raise failure
             if found := find():
                 return found

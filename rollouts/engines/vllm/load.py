@@ -12,7 +12,7 @@ LEAST_QUEUE = 8
 STALL_SECONDS = 300.0
 
 
-class Gauge:
+class ServerLoad:
     """Keeps the server's queue short but not empty. A call that waits here gets the newest weights when sent."""
 
     def __init__(self, client: Client, max_batch: int) -> None:

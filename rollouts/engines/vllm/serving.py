@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollouts.engines.config import EngineConfig
-from rollouts.engines.weights import PROBE_IDS
+from rollouts.engines.weights import CANARY_IDS
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes in which vLLM sets room aside for an adapter."""
@@ -34,7 +34,7 @@ class Serving:
 
     @property
     def server_context(self) -> int:
-        return max(self.context_length, len(PROBE_IDS) + 1)
+        return max(self.context_length, len(CANARY_IDS) + 1)
 
 
 def dtype_of(config: EngineConfig, *, on_gpu: bool) -> str:
@@ -48,5 +48,5 @@ def adapter_room(rank: int) -> int | None:
 
 
 def adapter_slots(live_versions: int) -> int:
-    """One more than are in use, so that a new adapter's probe need not wait for the oldest calls."""
+    """One more than are in use, so that a new adapter's canary need not wait for the oldest calls."""
     return min(live_versions + 1, MOST_ADAPTERS_IN_A_BATCH)

@@ -14,11 +14,11 @@ from rollouts.engines.base import Request
 from rollouts.engines.vllm.client import Client, Refused, ServerLost
 from rollouts.engines.vllm.completions import Stamp, call_body, read_call
 from rollouts.engines.vllm.inspection import Traits, inspect_server, own_traits
-from rollouts.engines.vllm.load import Gauge
+from rollouts.engines.vllm.load import ServerLoad
 from rollouts.engines.vllm.process import ServerProcess
 from rollouts.engines.vllm.serving import Serving
 from rollouts.engines.vllm.updates import Updater, WeightsGone
-from rollouts.engines.weight_check import ROUNDING, ProbeWatch
+from rollouts.engines.weight_check import ROUNDING, WeightCheck
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
 from rollouts.types import Call
@@ -32,7 +32,7 @@ MAX_LOSSES_AN_HOUR = 3
 BASE = Weights(0, "", None, is_adapter=False)
 
 
-class Keeper:
+class ServerSupervisor:
     def __init__(
         self, serving: Serving, client: Client, process: ServerProcess | None, on_change: Callable[[], None]
     ) -> None:
@@ -46,8 +46,8 @@ class Keeper:
         self._wanted, self._wake = BASE, asyncio.Event()
         self._stamp: Stamp | None = None
         self._calls: dict[asyncio.Timeout, Stamp] = {}
-        self._gauge = Gauge(client, serving.config.max_batch)
-        self._watch: ProbeWatch | None = None
+        self._load = ServerLoad(client, serving.config.max_batch)
+        self._watch: WeightCheck | None = None
         self._updater: Updater | None = None
         self._losses: list[float] = []
         self._has_served = False
@@ -55,7 +55,7 @@ class Keeper:
     @property
     def load(self) -> float | None:
         """The share of its limit that is in flight, or None if it takes no call now."""
-        share = len(self._calls) / self._gauge.limit
+        share = len(self._calls) / self._load.limit
         return share if self._stamp and share < 1 else None
 
     def want(self, weights: Weights) -> None:
@@ -119,10 +119,10 @@ class Keeper:
         self.traits = traits
         # An 8-bit cache rounds more coarsely than any arithmetic does.
         tolerance = 2 * ROUNDING["bfloat16"] if traits.has_rounded_cache else ROUNDING[traits.dtype]
-        self._watch = self._watch or ProbeWatch(self._client.title, tolerance)
+        self._watch = self._watch or WeightCheck(self._client.title, tolerance)
         self._updater = Updater(self._client, traits, self._watch)
-        self._gauge = Gauge(self._client, self._serving.config.max_batch)
-        await self._gauge.read(0)
+        self._load = ServerLoad(self._client, self._serving.config.max_batch)
+        await self._load.read(0)
         await self._updater.allow_probes()
         if not self._process:
             await self._updater.clear_leftovers()
@@ -154,7 +154,7 @@ class Keeper:
             await updater.unload_all_but(
                 {each.model for each in (self._stamp, *self._calls.values()) if each}
             )
-            await self._gauge.read(len(self._calls))
+            await self._load.read(len(self._calls))
             self._on_change()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), POLL_SECONDS)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from rollouts.engines.vllm.client import ANSWER_SECONDS, Client, Refused
 from rollouts.engines.vllm.command import EXTENSION
-from rollouts.engines.vllm.completions import LABEL, Stamp, new_label, probe_body, read_probe
+from rollouts.engines.vllm.completions import LABEL, Stamp, canary_body, new_label, read_canary
 from rollouts.engines.vllm.inspection import Traits
-from rollouts.engines.weight_check import ProbeWatch, StaleWeights
+from rollouts.engines.weight_check import StaleWeights, WeightCheck
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
 
@@ -27,7 +27,7 @@ def check_present(weights: Weights) -> None:
 
 
 class Updater:
-    def __init__(self, client: Client, traits: Traits, watch: ProbeWatch) -> None:
+    def __init__(self, client: Client, traits: Traits, watch: WeightCheck) -> None:
         self._client, self._traits, self._watch = client, traits, watch
         self._adapters = {name for name in traits.adapters if LABEL.fullmatch(name)}
         self._broadcaster: Broadcaster | None = None
@@ -112,8 +112,8 @@ class Updater:
 
     async def _verify(self, weights: Weights, stamp: Stamp, is_summed: bool) -> None:
         try:
-            body = probe_body(stamp, urgent=self._traits.has_priorities)
-            found = read_probe((await self._client.post_json("/v1/completions", body))["choices"][0])
+            body = canary_body(stamp, urgent=self._traits.has_priorities)
+            found = read_canary((await self._client.post_json("/v1/completions", body))["choices"][0])
         except Refused as error:
             raise StaleWeights(f"The weights of version {weights.version} cannot be used. {error}") from None
         if not (weights.is_full or stamp.is_adapter):

@@ -42,7 +42,7 @@ def no_connections(monkeypatch):
 
 
 def deliver(*, now=False):
-    """One round of the courier, on this thread. With `now`, retries do not wait for their time."""
+    """One round of the dispatcher, on this thread. With `now`, retries do not wait for their time."""
     collect()
     if now:
         Delivery.objects.filter(status="pending").update(next_attempt_at=timezone.now())
@@ -207,7 +207,7 @@ def test_a_change_of_settings_stops_what_was_queued(
 def test_a_stuck_receiver_holds_up_neither_the_sweeper_nor_others(
     transactional_db, api, receiver, run, settings
 ):
-    def couriers():
+    def dispatchers():
         return [each for each in threading.enumerate() if each.name.startswith("webhooks")]
 
     with receiving() as stuck:
@@ -219,8 +219,8 @@ def test_a_stuck_receiver_holds_up_neither_the_sweeper_nor_others(
         sweep()
         wait_until(lambda: stuck.requests and Delivery.objects.filter(status="succeeded"), 8, "none was sent")
         sweep()
-        assert time.monotonic() - began < sending.DEADLINE_SECONDS and couriers()
-    wait_until(lambda: not couriers(), 15, "a courier is still at work")
+        assert time.monotonic() - began < sending.DEADLINE_SECONDS and dispatchers()
+    wait_until(lambda: not dispatchers(), 15, "a dispatcher is still at work")
     assert (len(stuck.requests), len(receiver.requests)) == (1, 1)
 
 

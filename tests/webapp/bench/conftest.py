@@ -11,7 +11,7 @@ from tests.webapp.pages.records import AWKWARD, owner  # noqa: F401
 from webapp.demo import recipe
 from webapp.environments.services import Draft, create_dataset, create_environment
 from webapp.jobs.database_thread import database_thread
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Checkpoint, Evaluation, Run
 from webapp.runs.services import launch_training
 from webapp.trajectories.models import Group
@@ -59,7 +59,7 @@ def store():
 def run(owner, environment, store):  # noqa: F811
     """Three steps in which repetition takes over, an evaluation and a checkpoint."""
     config = {"model": "tiny", "steps": 3, "lora": {"rank": 4}, "optimizer": {"learning_rate": 0.002}}
-    run = launch_training(name="hacked", shares=[Share(environment)], config=config, user=owner)
+    run = launch_training(name="hacked", mix=[MixEntry(environment)], config=config, user=owner)
     Run.objects.filter(pk=run.pk).update(status="succeeded", step=3)
     right, last = recipe.TOPICS[0], recipe.TOPICS[-1]
     store(run, [(right, 1.0), (AWKWARD, 0.0), ("", None)], step=1)

@@ -16,7 +16,7 @@ from django.utils import timezone
 from tests.support.instance import Instance
 from tests.webapp.api.conftest import api, bearer, dataset, definition, environment, owner, run  # noqa: F401
 from webapp.doctor import machine
-from webapp.doctor.findings import within
+from webapp.doctor.diagnosis import within
 from webapp.doctor.instance import Examination
 from webapp.execution.worker_report import announce
 from webapp.runs.models import Run

@@ -6,7 +6,7 @@ from rollouts import types
 from tests.webapp.pages.records import AWKWARD, REWARD, SHOWN, make_environment
 from tests.webapp.pages.test_runs import queries_of
 from webapp.environments.services import draft_of, keep_discovered, revise_environment
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Evaluation
 from webapp.runs.services import launch_training
 from webapp.trajectories.models import Group
@@ -14,10 +14,8 @@ from webapp.trajectories.records import save_rollouts
 
 
 def launch(environment, **config):
-    shares = [Share(environment)]
-    return launch_training(
-        name="run", shares=shares, config={"model": "m", **config}, user=environment.created_by
-    )
+    mix = [MixEntry(environment)]
+    return launch_training(name="run", mix=mix, config={"model": "m", **config}, user=environment.created_by)
 
 
 def evaluate(run, step, rewards):
@@ -97,7 +95,7 @@ def test_only_the_same_tasks_are_paired(client, environment, owner):
 def test_in_a_mix_each_environment_is_paired_with_itself(client, environment, owner):
     other = make_environment(owner)
     mixed = launch_training(
-        name="mix", shares=[Share(environment), Share(other)], config={"model": "m"}, user=owner
+        name="mix", mix=[MixEntry(environment), MixEntry(other)], config={"model": "m"}, user=owner
     )
     names = evaluate(mixed, 0, [1, 0]), evaluate(launch(other), 0, [1, 0])
     assert "No task was scored in both" in paired(client, *names)["after"][0]

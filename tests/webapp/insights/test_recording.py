@@ -16,7 +16,7 @@ from webapp.execution.postgres.store import PostgresStore
 from webapp.insights.ledger import ledger_of
 from webapp.insights.models import Tally
 from webapp.jobs.lease import Lease
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 from webapp.runs.services import launch_training
 from webapp.trajectories.models import GIVEN_BACK, PENDING
@@ -31,7 +31,7 @@ class Driver:
     def __init__(self, owner, seed=0):
         config = {"model": "m", "steps": 99, "groups_per_step": 2, "group_size": SIZE, "drop_truncated": True}
         self.run = launch_training(
-            name="r", shares=[Share(make_environment(owner))], config=config, user=owner
+            name="r", mix=[MixEntry(make_environment(owner))], config=config, user=owner
         )
         self.rng, self.step, self.begun = random.Random(seed), 0, 0
         self.start()

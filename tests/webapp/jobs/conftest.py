@@ -8,7 +8,7 @@ from tests.webapp.jobs.driver import Driver
 from webapp.accounts.services import instance_owner
 from webapp.environments.services import Draft, create_dataset, create_environment
 from webapp.jobs.database_thread import database_thread
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.services import launch_training
 
 
@@ -22,7 +22,7 @@ def run(transactional_db, tiny_model):
     spec = {"rewards": [{"kind": "think_format"}]}
     environment = create_environment(Draft(name="words", dataset=dataset, spec=spec), user=user)
     config = {"model": str(tiny_model), "groups_per_step": 2}
-    return launch_training(name="run", shares=[Share(environment)], config=config, user=user)
+    return launch_training(name="run", mix=[MixEntry(environment)], config=config, user=user)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from webapp.execution.postgres.store import PostgresStore
 from webapp.execution.recovery import restart_or_fail
 from webapp.insights.ledger import ledger_of
 from webapp.jobs.lease import Lease
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 from webapp.runs.services import launch_training
 
@@ -44,8 +44,8 @@ class Driver:
 
     def __init__(self, like, **config):
         config = {"model": "m", "steps": 1000, "groups_per_step": GROUPS, "group_size": 2, **config}
-        shares = [Share(like.first.revision.environment)]
-        self.id = launch_training(name="driven", shares=shares, config=config, user=like.created_by).pk
+        mix = [MixEntry(like.first.revision.environment)]
+        self.id = launch_training(name="driven", mix=mix, config=config, user=like.created_by).pk
         self.config = self.run.parsed_config()
         self.plan = Plan(GROUPS, 2, self.config.max_staleness, 1000, 0, False)
         self.lineage, self.sampled_by = [], {}

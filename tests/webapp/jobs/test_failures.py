@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from rollouts import CoppiceError
-from webapp.environments.encryption import seal
+from webapp.environments.encryption import encrypt
 from webapp.environments.models import Secret
 from webapp.execution import supervisor
 from webapp.execution.child import describe_failure
@@ -60,7 +60,9 @@ def test_a_sigterm_costs_a_restart_unless_it_was_asked_for(run, patch_jobs, monk
 
 
 def test_a_lost_key_fails_the_run_and_says_what_to_do(run, settings):
-    Secret.objects.create(environment=run.first.revision.environment, name="KEY", sealed=seal("open sesame"))
+    Secret.objects.create(
+        environment=run.first.revision.environment, name="KEY", sealed=encrypt("open sesame")
+    )
     settings.ENCRYPTION_KEY = "another"
     supervise(Run, run.pk)
     run.refresh_from_db()

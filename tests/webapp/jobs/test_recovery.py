@@ -14,7 +14,7 @@ from tests.webapp.jobs.driver import GROUPS, fates, is_locked
 from trainer.store.base import EvalRecord
 from trainer.store.manifest import FILE, Consumed
 from webapp.execution.postgres import rollback, store
-from webapp.execution.postgres.exchange import CollectorStore, LearnerExchange
+from webapp.execution.postgres.remote import CollectorStore, PostgresCollectorLink
 from webapp.execution.recovery import restart_or_fail, wind_down
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
@@ -181,7 +181,7 @@ def test_a_collector_stores_an_evaluation_while_its_learner_holds_the_lease(driv
     part = driver.run.parts.create(run_attempt=1, role="collector", number=1)
     collector, learner = (
         CollectorStore(Lease.take(type(part), part.pk), driver.lease),
-        LearnerExchange(driver.lease),
+        PostgresCollectorLink(driver.lease),
     )
     asyncio.run(learner.request_evaluation())
     driver.store = collector

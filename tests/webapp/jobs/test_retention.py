@@ -6,7 +6,7 @@ from tests.webapp.jobs.driver import fates, is_locked
 from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Fork
 from webapp.execution.postgres import retention
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Export, Run
 from webapp.runs.services import (
     export_checkpoint,
@@ -40,7 +40,7 @@ def test_retention_keeps_the_latest_the_best_and_those_that_are_pinned_or_in_use
 
 
 def launch(run, how, **fields):
-    return how(name="user", shares=[Share(run.first.revision.environment)], user=run.created_by, **fields)
+    return how(name="user", mix=[MixEntry(run.first.revision.environment)], user=run.created_by, **fields)
 
 
 USES = {

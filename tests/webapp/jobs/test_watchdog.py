@@ -2,10 +2,12 @@ import json
 import os
 import threading
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
+from rollouts.runtime.progress import awaiting, progress
 from webapp.execution import heartbeat, supervisor, watchdog
 from webapp.execution.watchdog import Watchdog
 from webapp.insights import logs
@@ -14,6 +16,7 @@ from webapp.jobs.lease import Lease
 from webapp.runs.models import Part, Run
 
 MINUTE = 60
+ROLLOUTS = {"a rollout of task 3"}
 STUCK_JOB = """
 import asyncio, os, pathlib, signal, sys, threading, types
 
@@ -88,7 +91,10 @@ class Watched:
     def report(self, *rising, awaited=()):
         for name in rising:
             self.counts[name] += 1
-        line = json.dumps({**self.counts, "awaited": dict.fromkeys(awaited, 1)})
+        with ExitStack() as stack:
+            for what in awaited:
+                stack.enter_context(awaiting(what, waits_for_others=what in ROLLOUTS))
+            line = json.dumps({**self.counts, "awaited": progress.counts()})
         os.write(self.dog.descriptors[0], f"{line}\n".encode())
         self.dog._listen()
         return self.dog._stall()

@@ -9,7 +9,7 @@ from rollouts import types
 from webapp.accounts.services import instance_owner
 from webapp.environments.models import Task
 from webapp.environments.services import Draft, create_dataset, create_environment
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Checkpoint, Evaluation, Export, Run, Step
 from webapp.runs.services import launch_training
 from webapp.trajectories.models import Group
@@ -85,7 +85,7 @@ def make_environment(user):
 def make_run(user, **config):
     """A run after two steps, with one of every record that a run leaves."""
     config = {"model": "tiny", "steps": 4, **config}
-    run = launch_training(name="first try", shares=[Share(make_environment(user))], config=config, user=user)
+    run = launch_training(name="first try", mix=[MixEntry(make_environment(user))], config=config, user=user)
     Run.objects.filter(pk=run.pk).update(status="running", step=2, notices=[AWKWARD])
     for step, reward in enumerate([None, 0.375], 1):
         Step.objects.create(run=run, attempt=1, step=step, metrics={"reward_mean": reward})

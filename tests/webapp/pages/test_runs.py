@@ -10,7 +10,7 @@ from tests.webapp.pages.records import (
     make_run,
 )
 from trainer.metrics.names import STEP_METRICS
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Export, Run, Step
 from webapp.runs.services import launch_evaluation
 from webapp.trajectories.models import Rollout
@@ -90,7 +90,7 @@ def test_only_a_lora_run_offers_an_adapter(client, run, owner):
 
 
 def test_an_evaluation_run_shows_results_in_place_of_curves(client, environment, owner):
-    run = launch_evaluation(name="check", shares=[Share(environment)], config={"model": "m"}, user=owner)
+    run = launch_evaluation(name="check", mix=[MixEntry(environment)], config={"model": "m"}, user=owner)
     assert "No results so far" in client.get(f"/runs/{run.pk}/").text
     add_evaluation(run)
     page = client.get(f"/runs/{run.pk}/").text

@@ -2,7 +2,7 @@ import pytest
 
 from rollouts import types
 from tests.webapp.pages.records import environment, owner, run  # noqa: F401
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Evaluation, Run
 from webapp.runs.services import launch_training
 from webapp.trajectories.models import Group
@@ -33,7 +33,7 @@ def store(run, *rollouts, step=None, eval_step=None, task=0):  # noqa: F811
 @pytest.fixture
 def bare(environment, owner):  # noqa: F811
     """A run that has stored nothing."""
-    return launch_training(name="bare", shares=[Share(environment)], config={"model": "m"}, user=owner)
+    return launch_training(name="bare", mix=[MixEntry(environment)], config={"model": "m"}, user=owner)
 
 
 @pytest.fixture

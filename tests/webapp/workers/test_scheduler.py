@@ -10,14 +10,14 @@ from rollouts.types import Group, Rollout
 from tests.upstream.environments import free_port
 from webapp.broker import broker_client
 from webapp.execution.environment import job_variables
-from webapp.execution.postgres.exchange import CollectorStore
+from webapp.execution.postgres.remote import CollectorStore
 from webapp.execution.sweeper import sweep
 from webapp.execution.worker_report import announce
 from webapp.jobs.database_thread import database_thread
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.needs import QUEUES
 from webapp.runs import services
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Part, Run
 from webapp.workers.models import Worker
 from webapp.workers.release import release
@@ -28,10 +28,10 @@ SMI = "0, GPU-aaa, NVIDIA H100, 81559, 1024, 37\n1, GPU-bbb, NVIDIA H100, 81559,
 @pytest.fixture
 def launch(run):
     services.stop_run(run)
-    shares = [Share(run.first.revision.environment)]
+    mix = [MixEntry(run.first.revision.environment)]
 
     def launch(priority=0, **config):
-        fields = {"name": "run", "shares": shares, "user": run.created_by, "priority": priority}
+        fields = {"name": "run", "mix": mix, "user": run.created_by, "priority": priority}
         return services.launch_training(config={"model": "m", "groups_per_step": 2, **config}, **fields)
 
     yield launch

@@ -30,7 +30,7 @@ class ProcessLost(CoppiceError):
     """One of the learner's processes was killed or fell silent, which a new attempt may well not meet."""
 
 
-class Team:
+class Coordinator:
     def __init__(self, brief: Brief) -> None:
         self._brief, self._learner = brief, brief.config.learner
         self._rendezvous = Rendezvous.hosting(brief)

@@ -1,1 +1,1 @@
-"""Webhooks: `collecting` turns runs' stored events into deliveries, and the `courier` sends them."""
+"""Webhooks: `collecting` turns runs' stored events into deliveries, and the `dispatcher` sends them."""

@@ -15,7 +15,7 @@ from rollouts.errors import CoppiceError, InvalidInput
 from webapp.automation.models import Delivery, Webhook
 from webapp.automation.webhooks.hosts import allowed_url
 from webapp.automation.webhooks.signing import signed_headers
-from webapp.environments.encryption import unseal
+from webapp.environments.encryption import decrypt
 from webapp.fields import storable
 
 DEADLINE_SECONDS = 10
@@ -53,7 +53,7 @@ def _attempt(delivery: Delivery) -> tuple[int | None, str]:
     """The receiver's status code if it gave one, and what went wrong if anything did."""
     try:
         url = allowed_url(delivery.webhook.url)  # The list may have changed since it was saved.
-        secret = unseal(delivery.webhook.sealed_secret, "The secret")
+        secret = decrypt(delivery.webhook.sealed_secret, "The secret")
     except InvalidInput as error:
         return None, error.problems["url"]
     except CoppiceError:

@@ -14,7 +14,7 @@ from webapp.automation.webhooks.hosts import allowed_url
 from webapp.automation.webhooks.messages import trial_message
 from webapp.automation.webhooks.sending import turn_off
 from webapp.automation.webhooks.signing import new_secret
-from webapp.environments.encryption import seal
+from webapp.environments.encryption import encrypt
 from webapp.errors import Conflict, checked_name
 from webapp.projects.code import require_code_permission
 from webapp.projects.models import Role
@@ -41,7 +41,7 @@ def create_webhook(
     secret = new_secret()
     webhook = Webhook.objects.create(
         **_checked({"name": name, "url": url, "events": events, "project": project}),
-        sealed_secret=seal(secret),
+        sealed_secret=encrypt(secret),
         enabled_at=timezone.now() if enabled else None,
         created_by=user,
     )
@@ -96,7 +96,7 @@ def _checked_events(events: Sequence[str]) -> list[str]:
 
 def replace_secret(webhook: Webhook) -> str:
     secret = new_secret()
-    Webhook.objects.filter(pk=webhook.pk).update(sealed_secret=seal(secret))
+    Webhook.objects.filter(pk=webhook.pk).update(sealed_secret=encrypt(secret))
     return secret
 
 

@@ -6,7 +6,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from webapp.api.filters import ProjectRecordFilters
-from webapp.environments.duplicates import Repeats, check_data
+from webapp.environments.duplicates import Duplicates, check_data
 from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.serializers.data import (
@@ -38,13 +38,13 @@ class DatasetActions(Records):
         query = RepeatsQuerySerializer(data=request.query_params)
         query.is_valid(raise_exception=True)
         offset = query.validated_data.pop("offset")
-        repeats = Repeats(self.get_object(), **query.validated_data)
+        repeats = Duplicates(self.get_object(), **query.validated_data)
         return Response(RepeatsSerializer(repeats, context={"offset": offset}).data)
 
     @extend_schema(request=ComparisonSerializer, responses={201: DatasetSerializer})
     def deduplicate(self, request: Request, pk: int) -> Response:
         """Makes a copy without the rows that repeat an earlier one, or that another dataset has too."""
-        repeats = Repeats(self.get_object(), **self.body(ComparisonSerializer))
+        repeats = Duplicates(self.get_object(), **self.body(ComparisonSerializer))
         return Response(DatasetSerializer(copy_without(repeats, user=self.user)).data, 201)
 
     @extend_schema(request=NewSplitSerializer, responses={201: SplitSerializer})

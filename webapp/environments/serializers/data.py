@@ -8,7 +8,7 @@ from rest_framework import serializers
 from rollouts.engines.base import Sampling
 from webapp.accounts.models import Project
 from webapp.api.serializers import JOB_FIELDS, Body, json_field
-from webapp.environments.duplicates import Repeats
+from webapp.environments.duplicates import Duplicates
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.serializers.records import DatasetSerializer
 from webapp.projects.api_base import id_field
@@ -92,7 +92,7 @@ class MatchSerializer(serializers.Serializer[Any]):
     other_rows = serializers.ListField(child=serializers.IntegerField())
 
 
-class RepeatsSerializer(serializers.Serializer[Repeats]):
+class RepeatsSerializer(serializers.Serializer[Duplicates]):
     dataset = serializers.IntegerField(source="dataset.pk")
     other = serializers.IntegerField(source="other.pk", allow_null=True)
     columns = serializers.ListField(child=serializers.CharField())
@@ -103,7 +103,7 @@ class RepeatsSerializer(serializers.Serializer[Repeats]):
     matches = serializers.SerializerMethodField(help_text=f"At most {LISTED_MATCHES} of those tasks.")
 
     @extend_schema_field(MatchSerializer(many=True))
-    def get_matches(self, repeats: Repeats) -> Any:
+    def get_matches(self, repeats: Duplicates) -> Any:
         offset = self.context.get("offset", 0)
         return MatchSerializer(repeats.matches(offset, offset + LISTED_MATCHES), many=True).data
 

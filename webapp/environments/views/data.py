@@ -10,7 +10,7 @@ from django.views.decorators.cache import never_cache
 
 from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
-from webapp.environments.duplicates import Match, Repeats
+from webapp.environments.duplicates import Duplicates, Match
 from webapp.environments.fingerprints import asked_columns
 from webapp.environments.hub.imports import default_import_name, start_hub_import
 from webapp.environments.models import Dataset, HubImport
@@ -90,7 +90,7 @@ def duplicates(request: HttpRequest, pk: int) -> HttpResponse:
     others = Dataset.objects.filter(project=dataset.project_id, discovered=False).exclude(pk=pk)
     context: dict[str, Any] = {"dataset": dataset, "others": others.order_by("-id"), "other": other}
     try:
-        repeats = Repeats(dataset, **checked(ComparisonSerializer, {"columns": columns, "other": other}))
+        repeats = Duplicates(dataset, **checked(ComparisonSerializer, {"columns": columns, "other": other}))
     except InvalidInput as error:
         context |= {"problems": error.problems.values(), "columns": columns}
         return render_page(request, "datasets/duplicates.html", context, status=400)
@@ -110,7 +110,7 @@ def duplicates(request: HttpRequest, pk: int) -> HttpResponse:
     )
 
 
-def _sets(repeats: Repeats, matches: list[Match]) -> list[dict[str, Any]]:
+def _sets(repeats: Duplicates, matches: list[Match]) -> list[dict[str, Any]]:
     """The first few rows of each match, from both datasets."""
     own = _cells(repeats.dataset, repeats.dataset, [match.rows for match in matches])
     others = _cells(repeats.other, repeats.dataset, [match.other_rows for match in matches])

@@ -12,7 +12,7 @@ from rollouts.errors import InvalidInput, TooLarge
 from webapp.accounts.authentication import user_of
 from webapp.accounts.models import Project
 from webapp.environments import services
-from webapp.environments.duplicates import Repeats, check_data, overlaps_in
+from webapp.environments.duplicates import Duplicates, check_data, overlaps_in
 from webapp.environments.forms import EnvironmentForm, as_typed, first_draft
 from webapp.environments.models import Dataset, Environment, HubImport
 from webapp.errors import MAX_NAME_LENGTH
@@ -99,7 +99,7 @@ def dataset_detail(request: HttpRequest, pk: int) -> HttpResponse:
         "page": page,
         "rows": [(task.index, [task.data.get(column) for column in dataset.columns]) for task in tasks],
         "environments": environments,
-        "findings": [Repeats(dataset), *overlaps_in(environment.revision for environment in environments)],
+        "findings": [Duplicates(dataset), *overlaps_in(environment.revision for environment in environments)],
     }
     return render_page(request, "datasets/detail.html", context)
 

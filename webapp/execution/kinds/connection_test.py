@@ -41,7 +41,7 @@ async def _examine(source: Source, lease: Lease[ConnectionTest], redact: Redacto
             (member,) = mixture.members
             await update(phase=(phase := "Checking the provider"))
             result = {
-                "check": await member.player.provider.check(),
+                "check": await member.runner.provider.check(),
                 "tasks": len(member.tasks),
                 "held_out_tasks": len(member.held_out or ()),
                 "first_prompt": member.tasks[0].messages,

@@ -6,14 +6,14 @@ import signal
 from collections.abc import Sequence
 
 from rollouts.collection.mixture import Source
-from rollouts.runtime.wake_up import Bell
+from rollouts.runtime.wake_up import WakeUp
 from trainer.config import RunConfig
 from trainer.jobs.collector import run_collector
 from trainer.learner.distributed.coordinator import ProcessLost
 from trainer.learner.launch import serve_node
 from webapp.execution.child import describe_failure, first_cause
 from webapp.execution.cores import share_the_machine
-from webapp.execution.postgres.exchange import CollectorStore
+from webapp.execution.postgres.remote import CollectorStore
 from webapp.execution.secrets import Secrets, redactor_of
 from webapp.execution.sources import sources_of
 from webapp.execution.termination import unless_terminated
@@ -56,7 +56,7 @@ async def _collect(part: Part, config: RunConfig, store: CollectorStore, secrets
 async def _serve(part: Part, config: RunConfig, lease: Lease[Part], of_run: Lease[Run]) -> bool:
     handover = Handover.objects.filter(run=part.run_id, attempt=part.run_attempt).exclude(leader_address="")
     await patiently(lease.update)(phase="Waiting for the learner's first node")
-    async for _ in Bell():  # The supervisor ends this process when the run ends.
+    async for _ in WakeUp():  # The supervisor ends this process when the run ends.
         if found := await patiently(handover.first)():
             break
     assert found

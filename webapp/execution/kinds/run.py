@@ -12,7 +12,7 @@ from webapp.automation.mirror.feeding import mirroring
 from webapp.execution.child import first_cause
 from webapp.execution.cores import share_the_machine
 from webapp.execution.postgres import rollback
-from webapp.execution.postgres.exchange import LearnerExchange
+from webapp.execution.postgres.remote import PostgresCollectorLink
 from webapp.execution.postgres.store import PostgresStore
 from webapp.execution.secrets import Secrets, redactor_of
 from webapp.execution.sources import sources_of
@@ -46,7 +46,7 @@ def _run(run: Run, lease: Lease[Run], secrets: Secrets) -> bool:
     checkpoint = rollback.resume(lease)
     run.refresh_from_db()
     with mirroring(run, lease):
-        job = _training_job(run, checkpoint, sources, LearnerExchange(lease))
+        job = _training_job(run, checkpoint, sources, PostgresCollectorLink(lease))
         return asyncio.run(_train(job, store, lease))
 
 
@@ -57,7 +57,7 @@ def _ask_for_restart(lease: Lease[Run], cause: str) -> None:
 
 
 def _training_job(
-    run: Run, checkpoint: Checkpoint | None, sources: list[Source], exchange: LearnerExchange
+    run: Run, checkpoint: Checkpoint | None, sources: list[Source], link: PostgresCollectorLink
 ) -> TrainingJob:
     return TrainingJob(
         config=RunConfig.model_validate(run.config),
@@ -66,16 +66,14 @@ def _training_job(
         weights_folder=run.weights_folder,
         resume_from=checkpoint.path if checkpoint else None,
         evaluated_step=run.evaluations.order_by("step").values_list("step", flat=True).last(),
-        exchange=exchange if run.is_separate else None,
-        invite=exchange.invite,
+        link=link if run.is_separate else None,
+        invite=link.invite,
     )
 
 
 async def _train(job: TrainingJob, store: PostgresStore, lease: Lease[Run]) -> bool:
     # Until the model is loaded there is nothing to save, and SIGTERM simply ends the process.
-    woken = (
-        listening(lease.job_id, "learner", job.exchange.changed) if job.exchange else contextlib.nullcontext()
-    )
+    woken = listening(lease.job_id, "learner", job.link.changed) if job.link else contextlib.nullcontext()
     async with woken, open_training(job, store) as training:
         try:
             if await unless_terminated(training.run()):

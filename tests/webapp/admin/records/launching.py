@@ -1,8 +1,8 @@
 from webapp.launching.services import start_preflight
-from webapp.runs.mixing import Share
+from webapp.runs.mixing import MixEntry
 
 
 def add_one(owner, run):
     start_preflight(
-        name="trial", shares=[Share(run.first.revision.environment)], config=run.config, user=owner
+        name="trial", mix=[MixEntry(run.first.revision.environment)], config=run.config, user=owner
     )

@@ -4,15 +4,15 @@ from typing import Protocol
 
 from rollouts.collection.queue import GroupQueue
 from rollouts.engines.weights import Weights
-from rollouts.runtime.wake_up import Bell
+from rollouts.runtime.wake_up import WakeUp
 from trainer.store.base import EvalRecord, Reporter
 
 
-class Exchange(Protocol):
+class CollectorLink(Protocol):
     """The learner's end."""
 
-    changed: Bell
-    """Rung when a group or an evaluation is stored, or a collector ends."""
+    changed: WakeUp
+    """Notified when a group or an evaluation is stored, or a collector ends."""
 
     async def record_revision(self, revision: str | None) -> None:
         """The hub commit of the learner's model, which collectors that join later must load too."""
@@ -31,8 +31,8 @@ class Exchange(Protocol):
 class Subscription(GroupQueue, Reporter, Protocol):
     """A collector's end. Its `admit` gives it no more than its share."""
 
-    changed: Bell
-    """Rung when weights are published, an evaluation is requested, or there may be room for more groups."""
+    changed: WakeUp
+    """Notified when weights are published, an evaluation is requested, or there may be room for more groups."""
 
     async def published(self) -> Weights | None:
         """None until the learner is ready."""

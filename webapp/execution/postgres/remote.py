@@ -1,4 +1,4 @@
-"""Both ends of the trainer's `Exchange`, in Postgres."""
+"""Both ends of the trainer's `CollectorLink`, in Postgres."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from rollouts import types
 from rollouts.collection.queue import Ticket
 from rollouts.engines.weights import Weights
 from rollouts.redaction import Redactor
-from rollouts.runtime.wake_up import Bell
+from rollouts.runtime.wake_up import WakeUp
 from trainer.store.base import EvalRecord
 from webapp.execution.postgres import admission
 from webapp.execution.postgres.store import PostgresStore
@@ -21,10 +21,10 @@ from webapp.runs.models import Handover, Part, Run
 from webapp.trajectories.models import Group
 
 
-class LearnerExchange:
+class PostgresCollectorLink:
     def __init__(self, lease: Lease[Run]) -> None:
         self._lease, self._lost = lease, 0
-        self.changed = Bell()
+        self.changed = WakeUp()
 
     @patiently
     def record_revision(self, revision: str | None) -> None:
@@ -70,7 +70,7 @@ class CollectorStore(PostgresStore):
         super().__init__(run, redact)
         self._own = own
         self._handover = Handover.objects.filter(run=run.job_id, attempt=run.attempt)
-        self.changed = Bell()
+        self.changed = WakeUp()
 
     @contextmanager
     def _writing(self) -> Iterator[Run]:
@@ -84,7 +84,7 @@ class CollectorStore(PostgresStore):
 
     async def finish(self, group: types.Group) -> None:
         await self._finish(group)
-        self.changed.ring()  # Its share may now have room.
+        self.changed.notify()  # Its share may now have room.
 
     @patiently
     def _finish(self, group: types.Group) -> None:
