@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from rollouts.chat.format import ChatFormat
-from rollouts.chat.history import CollectorLink
+from rollouts.chat.history import Exchange
 from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.prompts.tasks import Tasks
@@ -159,9 +159,7 @@ async def test_a_template_that_breaks_the_round_trip_is_named(old, new, verdict,
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = CHATML.replace(old, new)
     reply = Reply("", {}, [ToolCall("save", {})], "stop")
-    check = await check_tools(
-        ChatFormat(tokenizer), [[CollectorLink([], TOOLS, reply, Call([], [], [], []))]]
-    )
+    check = await check_tools(ChatFormat(tokenizer), [[Exchange([], TOOLS, reply, Call([], [], [], []))]])
     assert check.verdict == verdict and cause in check.findings[0].problem
 
 

@@ -15,7 +15,7 @@ from typing import cast
 import torch
 
 from rollouts.chat.format import ChatFormat, TemplateRefusal
-from rollouts.chat.history import CollectorLink
+from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import Tools
 from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
@@ -88,7 +88,7 @@ class _Watched(Provider):
 
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
-        self.episodes: list[list[CollectorLink]] = []
+        self.episodes: list[list[Exchange]] = []
         self.errors: list[Exception] = []
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median_high
 
 from rollouts.chat.format import ChatFormat
-from rollouts.chat.history import CollectorLink
+from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import Tools
 from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
@@ -26,7 +26,7 @@ def check_template(
     chat: ChatFormat,
     context: int,
     prompts: list[list[int]],
-    episodes: Sequence[list[CollectorLink]] = (),
+    episodes: Sequence[list[Exchange]] = (),
 ) -> Check:
     """Real first calls, once there are any, show what a provider adds to a task's prompt."""
     played = [episode[0].call.prompt_ids for episode in episodes if episode]

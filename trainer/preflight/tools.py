@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from rollouts.chat.format import ChatFormat, TemplateRefusal
-from rollouts.chat.history import CollectorLink
+from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import HERMES_EXAMPLE, Tools
 from rollouts.engines.base import Request, Sampling
 from rollouts.policy import Policy, Sampler, exchanges_of
@@ -31,8 +31,8 @@ class _Reciter:
         return Call(request.prompt_ids, self.output_ids, [0.0] * count, [0] * count)
 
 
-async def check_tools(chat: ChatFormat, episodes: Sequence[list[CollectorLink]]) -> Check:
-    offering = [link for episode in episodes for link in episode if link.tools]
+async def check_tools(chat: ChatFormat, episodes: Sequence[list[Exchange]]) -> Check:
+    offering = [exchange for episode in episodes for exchange in episode if exchange.tools]
     if not offering:
         return Check("tools", "skipped", "No tool was offered to the model in any rollout.")
     try:
@@ -44,7 +44,7 @@ async def check_tools(chat: ChatFormat, episodes: Sequence[list[CollectorLink]])
         if findings
         else "A call as this template writes it is read back, and the next turn continues from the sampled ids."
     )
-    calls = [call for link in offering for call in link.reply.tool_calls]
+    calls = [call for exchange in offering for call in exchange.reply.tool_calls]
     errors = [call.error for call in calls if call.error]
     is_native = HERMES_EXAMPLE not in chat.decode(chat.render([QUESTION], offering[0].tools))
     if not is_native:
@@ -98,7 +98,7 @@ async def round_trip(chat: ChatFormat, tools: Tools) -> tuple[str, list[Problem]
         problem = f"The call {wanted.name}({wanted.arguments}) was read back as: {read or 'plain text'}"
         return written, [failure(problem, OTHER_MODEL)]
     await policy.chat([QUESTION, reply.message, result], tools)
-    first, second = (link.call for link in exchanges_of(policy))
+    first, second = (exchange.call for exchange in exchanges_of(policy))
     if result["content"] not in chat.decode(second.prompt_ids):
         return written, [Problem("failed", "The template leaves out a tool's result.", OTHER_MODEL)]
     if second.prompt_ids[: len(first.ids)] != first.ids:

@@ -2,6 +2,7 @@
 
 import shutil
 from datetime import timedelta
+from typing import Any
 
 from django.db.models.functions import Now
 
@@ -26,7 +27,7 @@ def sweep() -> None:
     dispatcher.start_round()
 
 
-def remove_old(model: type[Job]) -> None:
+def remove_old(model: type[Any]) -> None:
     jobs = model._default_manager
     if model.record_kept:
         for job in jobs.filter(created_at__lt=Now() - model.record_kept).only("id"):

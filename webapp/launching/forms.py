@@ -53,7 +53,7 @@ class LaunchForm(SchemaForm):
         own.append(Input(name="weight", label="Weight", default="1"))
         self.others = rows("others", typed, self._other, add="Mix in another environment")
         super().__init__(self.schema, typed, own=own, lists=[self.others], under="config")
-        for position, inputs in enumerate(self._mix() if self.others.items else ()):
+        for position, inputs in enumerate(self._mix_inputs() if self.others.items else ()):
             for node in inputs:
                 node.path = f"environments.{position}.{node.key}"
         (self.model,) = self.take("config.model")
@@ -97,12 +97,12 @@ class LaunchForm(SchemaForm):
         inputs = [replace(node, placed=False) for node in self.take(*(f"config.{name}" for name in names))]
         return Section(name="hardware", label="Hardware", help="What it runs on, and where.", children=inputs)
 
-    def _mix(self) -> list[Sequence[Input]]:
+    def _mix_inputs(self) -> list[Sequence[Input]]:
         others = (cast(Sequence[Input], item.parts()) for item in self.others.items)
         return [(self.own["environment"], self.own["weight"]), *others]
 
     def _mix(self) -> list[MixEntry]:
-        for chosen, _ in self._mix():
+        for chosen, _ in self._mix_inputs():
             if chosen.text not in self.environments:
                 raise InvalidInput({chosen.path: "Choose an environment."})
         if not self.others.items:
@@ -110,7 +110,7 @@ class LaunchForm(SchemaForm):
         return mix_of(
             [
                 {"environment": int(chosen.text), "weight": weight.text.strip() or 1}
-                for chosen, weight in self._mix()
+                for chosen, weight in self._mix_inputs()
             ]
         )
 
