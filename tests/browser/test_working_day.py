@@ -105,7 +105,7 @@ def repair(page, run):
     write_code(page, REPAIRED)
     press(page, "Save and rescore")
     press(page, "Rescore")
-    expect(page.locator("#rescore:not([data-unfinished])")).to_be_visible(timeout=PATIENT)
+    expect(page.locator("#rescore:not([hx-get])")).to_be_visible(timeout=PATIENT)
     expect(page.locator("#change-flipped")).to_have_text(re.compile(r"Flipped [1-9]"))
     follow(page, "Fork from step 4")
     press(page, "Launch fork")

@@ -234,7 +234,7 @@ def test_the_pages_do_it_all(client, owner, receiver):
     )
     secret = client.post("/webhooks/", typed).context["secret"]
     page = f"/webhooks/{Webhook.objects.get().pk}/"
-    assert "data-changing" in client.post(f"{page}test/", follow=True).text
+    assert 'hx-trigger="every ' in client.post(f"{page}test/", follow=True).text
     deliver()
     assert "It answered 204." in client.get(page).text
     client.post(f"/webhooks/deliveries/{Delivery.objects.get().pk}/resend/")

@@ -35,7 +35,7 @@ def test_a_typed_answer_shows_each_component_and_saves_nothing(with_jobs, api, c
     assert rollout["components"][0]["seconds"] > 0 and "probes" not in result
     assert environment.revisions.count() == 1
     page = client.get(f"/reward-trials/{Trial.objects.get().pk}/").text
-    assert "&lt;b&gt;  [secret KEY]" in page and "data-source" not in page
+    assert "&lt;b&gt;  [secret KEY]" in page and "hx-get" not in page
 
 
 def test_an_error_names_its_line_and_spares_the_probes(with_jobs, api, environment):
@@ -90,7 +90,7 @@ def test_the_page_tries_and_saves_what_was_typed(client, environment, run):
     assert environment.revisions.count() == 1
 
     fields["rewards.0.code"] = recipe.REWARD
-    assert "data-source" in client.post(f"{path}try/", fields).text
+    assert "hx-get" in client.post(f"{path}try/", fields).text
     trial = Trial.objects.get()
     assert (trial.answer, trial.probe, trial.spec["rewards"][0]["code"]) == (
         AWKWARD[:-1],

@@ -89,7 +89,7 @@ def test_a_job_imports_every_shard_of_a_split(hub, patch_jobs, api, browser):
     job = api.create("hub-imports/", repository=f"https://huggingface.co/datasets/{NAME}", config="easy")[
         "id"
     ]
-    assert f'data-job="/api/v1/hub-imports/{job}/"' in browser.get(f"/datasets/imports/{job}/").text
+    assert f'hx-get="/datasets/imports/{job}/"' in browser.get(f"/datasets/imports/{job}/").text
     assert "is being imported" in browser.get("/datasets/").text
     supervise(HubImport, job)
     ended = api.get(f"hub-imports/{job}/").json()

@@ -86,4 +86,4 @@ def test_the_page_queues_one_and_follows_it(browser, environment):
     refused = browser.post(path, {"model": "m", "max_tokens": "64", "context_length": "64"})
     assert refused.status_code == 400 and "below the context length" in refused.text
     page = browser.post(path, {"model": "m"}, follow=True).text
-    assert f'data-job="/api/v1/prompt-previews/{PromptPreview.objects.get().pk}/"' in page
+    assert f'hx-get="{path}"' in page and f'data-status="{PromptPreview.objects.get().status}"' in page

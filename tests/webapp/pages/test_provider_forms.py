@@ -90,4 +90,4 @@ def test_the_form_is_tested_as_it_stands(client, environment):
     assert (test.spec["retries"], Environment.objects.get().revision.number) == (7, 1)
     ConnectionTest.objects.update(status="failed", error="<b>Refused</b>\nby the server")
     page = client.get(f"/connection-tests/{test.pk}/").text
-    assert "<strong>&lt;b&gt;Refused&lt;/b&gt;</strong>" in page and "data-source" not in page
+    assert "<strong>&lt;b&gt;Refused&lt;/b&gt;</strong>" in page and "hx-get" not in page

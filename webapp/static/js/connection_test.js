@@ -1,29 +1,21 @@
-// The "Test connection" button: sends its form without leaving the page, and follows the test.
-import { element, refetch } from "./dom.js";
+// The "Test connection" button: it rests while its test goes on, and brings the result into view.
+import { element } from "./dom.js";
 
-const POLL_MS = 700;
-const ID = "connection-test";
-const panel = () => document.getElementById(ID);
-const reveal = () => panel().scrollIntoView({ block: "nearest", behavior: "smooth" });
+const button = document.getElementById("test-connection");
+const panel = () => document.getElementById("connection-test");
 
-async function test(button) {
-  const request = { method: "POST", body: new FormData(button.form) };
-  if (!(await refetch(ID, button.dataset.testConnection, request))) {
-    panel().replaceChildren(element("p", { className: "down" }, "The test could not be started. Is Coppice up, and are you signed in?"));
-    panel().hidden = false;
-    return reveal();
-  }
-  reveal();
-  while (panel().dataset.source) {
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    await refetch(ID, panel().dataset.source);
-  }
-  reveal();
+function reveal() {
+  button.disabled = panel().hasAttribute("hx-get");
+  panel().scrollIntoView({ block: "nearest", behavior: "smooth" });
 }
 
-for (const button of document.querySelectorAll("[data-test-connection]")) {
-  button.addEventListener("click", () => {
-    button.disabled = true;
-    test(button).finally(() => (button.disabled = false));
-  });
-}
+button?.addEventListener("htmx:beforeSend", () => (button.disabled = true));
+document.addEventListener("htmx:afterSwap", ({ detail }) => {
+  if (detail.requestConfig.elt === button || !panel().hasAttribute("hx-get")) reveal();
+});
+document.addEventListener("fragment:failed", ({ detail }) => {
+  if (detail.isPoll) return;
+  panel().replaceChildren(element("p", { className: "down" }, "The test could not be started. Is Coppice up, and are you signed in?"));
+  panel().hidden = false;
+  reveal();
+});

@@ -1,7 +1,7 @@
 // Sends one message to the base and the trained model. Each goes on from its own replies.
-import { element, setText } from "./dom.js";
+import { element } from "./dom.js";
 
-const POLL_MS = 1500;
+const REPLY_DEADLINE_MS = 660_000; // The server gives up on the model after ten minutes, and says so.
 const byId = (id) => document.getElementById(id);
 const form = byId("chat");
 const sides = [...document.querySelectorAll("[data-model]")].map((view) => ({ view, history: [] }));
@@ -19,6 +19,7 @@ async function complete(model, messages) {
     method: "POST",
     headers: { "Content-Type": "application/json", "X-CSRFToken": form.csrfmiddlewaretoken.value },
     body: JSON.stringify({ model, messages, temperature: +byId("temperature").value, max_tokens: +byId("max-tokens").value }),
+    signal: AbortSignal.timeout(REPLY_DEADLINE_MS),
   }).catch(() => null);
   const answer = await response?.json().catch(() => null);
   if (!response?.ok || !answer) throw new Error(answer?.error?.message ?? "The server did not answer.");
@@ -56,19 +57,6 @@ async function send(event) {
   form.ariaBusy = null;
 }
 
-async function untilReady() {
-  while (byId("send").disabled) {
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    const endpoint = await fetch(form.dataset.endpoint).then((response) => response.json()).catch(() => null);
-    if (!endpoint?.status) continue;
-    if (endpoint.ended_at) return location.reload();
-    byId("status").dataset.status = endpoint.status;
-    setText("status", endpoint.status);
-    setText("phase", endpoint.is_ready ? "" : endpoint.phase);
-    byId("send").disabled = !endpoint.is_ready;
-  }
-}
-
 if (form) {
   const examples = JSON.parse(byId("examples").textContent);
   let shown = 0;
@@ -81,5 +69,6 @@ if (form) {
   byId("message").addEventListener("keydown", ({ key, ctrlKey, metaKey }) => {
     if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
   });
-  untilReady();
+  // The status and the phase come with each poll of the send button. Screen readers should hear only changes.
+  document.addEventListener("htmx:oobBeforeSwap", ({ detail }) => (detail.shouldSwap = detail.fragment.textContent !== detail.target.textContent));
 }

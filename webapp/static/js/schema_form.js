@@ -1,4 +1,5 @@
 // The moving parts of a form generated from a schema: tagged unions, lists, and dependent defaults.
+import { DEADLINE_MS } from "./dom.js";
 
 function showVariant(choice, tag) {
   const variants = [...choice.querySelectorAll(":scope > fieldset")];
@@ -32,7 +33,7 @@ let latestRequest = 0;
 async function showDefaults(form) {
   if (!form.dataset.defaults) return;
   const request = ++latestRequest;
-  const defaults = await fetch(form.dataset.defaults, { method: "POST", body: new FormData(form) })
+  const defaults = await fetch(form.dataset.defaults, { method: "POST", body: new FormData(form), signal: AbortSignal.timeout(DEADLINE_MS) })
     .then((response) => response.json())
     .catch(() => ({}));
   if (request !== latestRequest || !Object.keys(defaults).length) return;

@@ -1,5 +1,5 @@
 // Draws a search over the run. The list does not wait for it.
-import { element } from "../dom.js";
+import { DEADLINE_MS, element } from "../dom.js";
 import { inUnit, number, signed } from "../format.js";
 import { Chart } from "../run/chart.js";
 import { trainingAndHeldOut } from "./series.js";
@@ -48,7 +48,8 @@ function sentences({ training, evaluation, examined }) {
 
 async function draw(charts, seconds) {
   section.ariaBusy = readMore.disabled = true;
-  const response = await fetch(section.dataset.source + (seconds ? `&seconds=${seconds}` : "")).catch(() => null);
+  const signal = AbortSignal.timeout(1000 * LONGER_SECONDS + DEADLINE_MS);
+  const response = await fetch(section.dataset.source + (seconds ? `&seconds=${seconds}` : ""), { signal }).catch(() => null);
   const body = await response?.json().catch(() => null);
   section.ariaBusy = readMore.disabled = false;
   if (!response?.ok || !body) {

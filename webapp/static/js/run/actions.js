@@ -1,4 +1,5 @@
 // Sends the run page's forms without leaving it. What they change comes back as events.
+import { DEADLINE_MS } from "../dom.js";
 
 const REFUSAL_MS = 8000;
 let timer;
@@ -20,7 +21,7 @@ export async function sendLive(event) {
   try {
     const body = new FormData(form, event.submitter);
     const address = event.submitter?.getAttribute("formaction") ?? form.action;
-    const response = await fetch(address, { method: "POST", body, headers: { Accept: "application/json" } });
+    const response = await fetch(address, { method: "POST", body, headers: { Accept: "application/json" }, signal: AbortSignal.timeout(DEADLINE_MS) });
     const { problem } = await response.json();
     if (problem) refuse(problem);
   } catch {

@@ -1,5 +1,4 @@
 // The run page: it starts from the server's snapshot, and applies events from there on.
-import { refetch } from "../dom.js";
 import { sendLive } from "./actions.js";
 import { RunCurves } from "./curves.js";
 import { followLogs } from "./logs.js";
@@ -10,8 +9,6 @@ import { follow } from "./stream.js";
 const BATCH_MS = 150;
 const RETRY_MS = 3000;
 const STEPS_KEPT = 60;
-// Parts that the server renders, and how often they are fetched while the run goes on.
-const POLL_MS = { health: 2000, ledger: 5000, parts: 5000 };
 const run = JSON.parse(document.getElementById("snapshot").textContent);
 const trains = Boolean(document.getElementById("curves"));
 const byStep = (records) => new Map(records.map((record) => [record.step, record]));
@@ -50,14 +47,15 @@ async function draw() {
     curves.draw();
   }
   for (const id of ["health", "ledger", "evaluations", "checkpoints", "parts"]) {
-    const source = stale.delete(id) && document.getElementById(id)?.dataset.source;
-    if (source && !(await refetch(id, source + location.search))) setTimeout(invalidate, RETRY_MS, id);
+    const source = stale.delete(id) && document.getElementById(id)?.getAttribute("hx-get");
+    if (source) await htmx.ajax("get", source, `#${id}`).catch(() => {}); // `fragment:failed` tries again.
   }
 }
 
 const handlers = {
   status(event) {
-    if (event.status !== run.status.status) invalidate(...Object.keys(POLL_MS));
+    // These poll while the run goes on, and learn from the server whether it does.
+    if (event.status !== run.status.status) invalidate("health", "ledger", "parts");
     run.status = event;
     invalidate("status");
   },
@@ -94,9 +92,7 @@ const handlers = {
 
 run.samples.forEach(handlers.sample);
 invalidate("status");
-for (const [id, wait] of Object.entries(POLL_MS)) {
-  setInterval(() => isActive() && !document.hidden && getSelection().isCollapsed && invalidate(id), wait);
-}
+addEventListener("fragment:failed", ({ target, detail }) => detail.isPoll || setTimeout(invalidate, RETRY_MS, target.id));
 followLogs(run.id, isActive);
 addEventListener("submit", sendLive);
 follow(run.id, run.seq, (event) => handlers[event.type]?.(event), showConnection);

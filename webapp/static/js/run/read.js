@@ -1,6 +1,5 @@
 // Reads from the REST API, with the page's session.
-
-const DEADLINE_MS = 20000;
+import { DEADLINE_MS } from "../dom.js";
 
 /** Null if that failed. */
 export async function read(path, query = {}) {
