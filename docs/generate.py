@@ -17,13 +17,17 @@ FOLDER = Path(__file__).parent
 GENERATED = "<!-- Written by `make docs`. Edit the source, not this page. -->"
 SETTINGS_HEAD = """# Settings
 
+Look up any setting of a run (`config` in a run file) or of an environment here. For advice, see
+[Choose settings](choosing-settings.md); for the terms, the [glossary](glossary.md).
+
 Unknown settings are refused, and so are settings that contradict each other.
 A run that only evaluates takes `model`, `seed`, `precision`, `device`, `engine` and `eval` (without `every`)."""
 METRICS_HEAD = """# Metrics
 
-Each step reports these, on its run's page and at `/api/v1/runs/ID/metrics/`. A value is null where the step has
-nothing to measure. Entropy, the logprob gap and token counts cover the rollouts that the learner computed, so not
-flat groups. [Training](training.md#flops-and-time) says how FLOPs and phases are counted."""
+Look up what a chart means here. Each step reports these metrics, on its run's page and at `/api/v1/runs/ID/metrics/`.
+A value is null if the step has nothing to measure. Entropy, the logprob gap and token counts cover only the rollouts
+that the learner computed, so they leave out zero-variance (*flat*) groups.
+[How training works](training.md#flops-and-time) says how FLOPs and phases are counted."""
 
 
 def pages() -> dict[Path, str]:

@@ -20,7 +20,7 @@ from rollouts.schema import Settings
 
 
 class EnvironmentSpec(Settings):
-    """All of an environment but its datasets."""
+    """An environment's settings, apart from its datasets."""
 
     prompt: Prompt | None = None
     """How a row becomes the opening messages."""
@@ -31,11 +31,11 @@ class EnvironmentSpec(Settings):
     hidden_columns: list[str] = []
     """Columns that rewards and verifiers see, and an agent or its tools do not."""
     rollout_timeout: float = Field(1800, gt=0, le=604_800)
-    """Seconds after which a rollout is given up and left unscored."""
+    """Seconds after which a rollout times out and is left without a reward."""
     max_concurrency: int = Field(256, ge=1, le=10_000)
     """The most rollouts in flight at once."""
     retries: int = Field(3, ge=0, le=20)
-    """How often a rollout is played again after a fault that is not the model's."""
+    """How many times a rollout is retried after an infrastructure failure."""
     retry_seconds: float = Field(1.0, gt=0, le=60)
     """The pause before the first retry. It doubles each time, up to a minute."""
     max_error_rate: float = Field(0.5, ge=0, le=1)

@@ -10,7 +10,7 @@ from rollouts.types import Message, Reply
 
 
 class CallFilter(Settings):
-    """Keeps an agent's side calls, such as naming a session, out of the loss. They are still stored."""
+    """Masks an agent's side calls, such as naming a session, out of the loss. They are still stored."""
 
     skip_containing: list[Annotated[str, Field(min_length=1)]] = Field([], max_length=100)
     """Skip a call whose system message or last message contains one of these texts."""

@@ -10,16 +10,16 @@ from rollouts.types import Call
 
 
 class Sampling(Settings):
-    """How tokens are drawn."""
+    """The sampling parameters for generation."""
 
     temperature: float = Field(1.0, ge=0, le=10)
     """0 is greedy, which only an evaluation may use."""
     max_tokens: int = Field(256, ge=1, le=1_000_000)
-    """The most tokens that one call may generate."""
+    """The longest completion, in tokens. In a multi-turn rollout it limits each turn."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Draw among the likeliest tokens that hold this much probability. Evaluation only."""
+    """Nucleus sampling: keep the likeliest tokens that hold this much probability. Evaluation only."""
     top_k: int | None = Field(None, ge=1, le=10_000_000)
-    """Draw among this many of the likeliest tokens. Evaluation only."""
+    """Sample from this many of the likeliest tokens. Evaluation only."""
 
 
 @dataclass(frozen=True)

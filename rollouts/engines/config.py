@@ -16,30 +16,30 @@ class VllmConfig(Settings):
     urls: list[ServerUrl] | None = Field(None, min_length=1, max_length=256)
     """Attach to these running servers, which nothing else may use. The worker starts its own, unless set."""
     tensor_parallel: int = Field(1, ge=1, le=64)
-    """GPUs that one server spreads the model over."""
+    """Tensor parallelism: the number of GPUs over which one server splits the model."""
     own_devices: bool = False
     """In a colocated run, give the server GPUs of its own. With `tensor_parallel` above 1 it always has them."""
     memory_share: float | None = Field(None, gt=0, lt=1)
-    """The share of a GPU's memory that the server takes. What the learner leaves, unless set."""
+    """The share of a GPU's VRAM that the server takes (`gpu_memory_utilization`). What training leaves, unless set."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The server's arithmetic. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """The precision of inference. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = "auto"
-    """The key-value cache's number format. `auto` is `dtype`; the others widen the logprob gap."""
+    """The KV cache's precision. `auto` is `dtype`; the others save VRAM and widen the logprob gap."""
     weight_transfer: Literal["folder", "nccl"] = "folder"
-    """How full weights reach the server. `nccl` needs a colocated run whose server has its own GPUs."""
+    """How weight sync sends full weights. `nccl` needs a colocated run whose server has its own GPUs."""
 
 
 class EngineConfig(Settings):
-    """What samples."""
+    """The inference engine, which generates the rollouts."""
 
     kind: Literal["auto", "torch", "vllm"] = "auto"
-    """`auto` takes vLLM where there is a GPU with room for it and it is installed, or where `vllm.urls` is set."""
+    """`auto` uses vLLM if it is installed and fits on the GPU, or if `vllm.urls` is set. Otherwise, `torch`."""
     max_batch: int = Field(256, ge=1, le=10_000)
-    """The most calls that are decoded together."""
+    """The inference batch size: the most sequences that are decoded together."""
     cache_tokens: int = Field(65_536, ge=16, le=100_000_000)
-    """The most tokens in the torch engine's key-value cache, which grows as needed. Further calls wait for room."""
+    """The most tokens in the torch engine's KV cache, which grows as needed. Further requests wait for room."""
     context_length: int | None = Field(None, ge=2, le=100_000_000)
-    """The most tokens in a prompt and its reply. The model's own limit, unless set."""
+    """The context window: the most tokens in a prompt and its completion. The model's own limit, unless set."""
     vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="after")

@@ -58,7 +58,7 @@ Template = Annotated[str, Field(max_length=MAX_TEMPLATE_CHARACTERS), AfterValida
 
 
 class Prompt(Settings):
-    """Sandboxed Jinja over the row. Columns are variables; `row["a name"]` reaches any other."""
+    """Prompt templates, in sandboxed Jinja. Columns are variables; for other names, write `row["a name"]`."""
 
     system: Template | None = None
     """The system message."""

@@ -30,16 +30,16 @@ WHICH = "import shutil, sys; print(shutil.which(sys.argv[1]) or '')"
 
 
 class CommandConfig(ProviderSettings):
-    """An agent program owns the loop, and calls the model at `OPENAI_BASE_URL`."""
+    """Your agent program runs its own loop, and calls the model at `OPENAI_BASE_URL`."""
 
     kind: Literal["command"] = "command"
     needs_prompt: ClassVar[bool] = False
     command: CommandLine
     """The program and its arguments, with no shell. It starts in a folder with `files` and `task.json`."""
     files: Files = {}
-    """Text by relative name. A file that begins with `#!` is executable."""
+    """The agent's files: their text, by relative path. A file that begins with `#!` is executable."""
     env: Variables = {}
-    """More variables. `${NAME}` stands for a secret, or for a variable such as `OPENAI_BASE_URL`."""
+    """Extra environment variables. `${NAME}` stands for a secret, or for a variable such as `OPENAI_BASE_URL`."""
     timeout: float = Field(900, gt=0, le=86_400)
     """Seconds after which the agent is stopped. It is still verified."""
     verify: Verify | None = None

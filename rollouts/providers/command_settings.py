@@ -56,8 +56,8 @@ class Verify(Settings):
     command: CommandLine
     """The program and its arguments. Its `task.json` has the hidden columns too."""
     files: Files = {}
-    """Text by relative name, which the agent never sees. These replace what it left under the same names."""
+    """The verifier's files, by relative path. The agent never sees them, and they overwrite any that it left."""
     score: Literal["exit_status", "last_line"] = "exit_status"
-    """After exit status 0, the score is 1, or the number on the last line. 126 and 127 are faults, and others 0."""
+    """Exit status 0 scores 1, or the number on the last line. 126 and 127 give no score, and any other scores 0."""
     timeout: float = Field(120, gt=0, le=86_400)
     """Seconds after which it is stopped, and scores 0: the code under test may never return."""

@@ -27,17 +27,17 @@ from rollouts.types import Outcome, Task, ToolCall
 
 
 class ToolsConfig(Limits, ProviderSettings):
-    """The model calls Python tools until it answers without one."""
+    """Multi-turn tool use: the model calls Python tools until it replies without a tool call."""
 
     kind: Literal["tools"] = "tools"
     code: PythonCode
-    """Public functions, each a tool; or one class, made anew for each rollout, whose public methods are."""
+    """Python whose public functions are the tools. Or one class, made for each rollout, whose public methods are."""
     class_name: str | None = None
     """The class to use, where the code has several, or public functions too."""
     max_turns: int = Field(8, ge=1, le=1000)
-    """The most replies in one rollout."""
+    """The most turns (replies of the model) in one rollout."""
     max_result_chars: int = Field(20_000, ge=1)
-    """A longer tool result is cut, and says so."""
+    """A longer tool result is truncated, with a note that says so."""
     isolation: Exposure | None = None
     """Isolate the tools from the worker's files and network. Set it if they run what the model writes."""
 

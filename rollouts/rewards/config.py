@@ -19,9 +19,9 @@ from rollouts.sandbox.config import (
 class Component(Limits):
     kind: str
     name: str = Field("", max_length=80, pattern=r"^[^\x00-\x1f]*$")
-    """What charts call it. The kind, unless set."""
+    """Its name in charts. The kind, unless set."""
     weight: float = Field(1.0, ge=-1e6, le=1e6)
-    """Its weight in the sum. 0 only watches it."""
+    """Its weight in the total reward. With 0 it is charted but does not affect training."""
     concurrency: int = Field(16, ge=1, le=1024)
     """How many calls of it may run at once."""
 
@@ -31,11 +31,11 @@ class Component(Limits):
 
 
 class PythonReward(Component):
-    """Your own function, plain or async, or a TRL-style one."""
+    """Your own reward function, plain or async. TRL's reward functions work too."""
 
     kind: Literal["python"] = "python"
     code: PythonCode
-    """Defines `reward`, which may name `completion`, `task`, `messages` and `rollout`."""
+    """Defines `reward`, whose arguments may be `completion`, `task`, `messages` and `rollout`."""
     function: str | None = None
     """The function to call, where it is not `reward` and several could be meant."""
 
@@ -135,7 +135,7 @@ class JsonSchema(Component):
 
 
 class LengthPenalty(Component):
-    """0 up to `free_tokens` sampled tokens, then falling in a line to -1 at `max_tokens`."""
+    """0 up to `free_tokens` sampled tokens, then falling linearly to -1 at `max_tokens`."""
 
     kind: Literal["length_penalty"] = "length_penalty"
     free_tokens: int = Field(ge=0)
@@ -151,7 +151,7 @@ class LengthPenalty(Component):
 
 
 class Judge(Component):
-    """Another model grades the reply from 0 to 10, scaled to 0 to 1. Its reasoning is stored."""
+    """LLM-as-a-judge: another model grades the reply from 0 to 10, scaled to 0 to 1. Its reasoning is stored."""
 
     kind: Literal["judge"] = "judge"
     url: str = Field(pattern=r"^https?://\S+$")
@@ -169,7 +169,7 @@ class Judge(Component):
 
 
 class EnvironmentReward(Component):
-    """The provider's own score, such as a verifier's. It is added by itself; list it to change its weight."""
+    """The provider's own score, such as a verifier's. It is added automatically; list it to change its weight."""
 
     kind: Literal["environment"] = "environment"
 

@@ -8,12 +8,12 @@ from rollouts.schema import Settings
 
 
 class LearnerConfig(Settings):
-    """How many processes share a step's work. The update is the same however many there are."""
+    """Multi-GPU and multi-node training. The update is the same on any number of processes."""
 
     processes: int = Field(1, ge=1, le=64)
-    """Processes on each node, with a device each."""
+    """Training processes (ranks) on each node, with one GPU or CPU slot each."""
     nodes: int = Field(1, ge=1, le=256)
-    """Workers that take part."""
+    """The number of workers (nodes) that take part."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """With `ddp` each process holds the whole model; `fsdp` shards its layers and their optimizer state."""
 

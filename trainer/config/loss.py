@@ -12,11 +12,11 @@ Reduction: TypeAlias = Literal["token", "rollout", "constant"]
 class Objective(Settings):
     name: str
     reduction: Reduction = "token"
-    """Average over the step's tokens, over each rollout and then the rollouts, or by a constant length."""
+    """Loss aggregation: average over the batch's tokens, within each rollout first, or by a constant length."""
     length: int | None = Field(None, ge=1, le=100_000_000)
-    """The length of the `constant` reduction. `sampling.max_tokens`, unless set."""
+    """The length by which the `constant` reduction divides. `sampling.max_tokens`, unless set."""
     kl_beta: float = Field(0.0, ge=0)
-    """The weight of a KL penalty towards the model that the run began with."""
+    """The coefficient of the KL penalty. Its reference is the model that the run began with."""
 
     @property
     def top_logprobs(self) -> int:
@@ -33,15 +33,15 @@ def _with_defaults(data: Any, key: str, fallback: str, defaults: dict[str, dict[
 
 
 class Clipped(Objective):
-    """PPO's clipped ratio. `gspo` clips one ratio for the whole rollout."""
+    """PPO's clipped importance ratio. `gspo` clips one sequence-level ratio for the whole rollout."""
 
     name: Literal["grpo", "dapo", "dr_grpo", "gspo"]
     reduction: Reduction = "rollout"
     """`rollout` for `grpo` and `gspo`, `token` for `dapo`, `constant` for `dr_grpo`."""
     epsilon_low: float = Field(0.2, gt=0, le=1)
-    """How far the ratio may fall. 0.0003 for `gspo`."""
+    """The lower clip range: how far the ratio may fall below 1. 0.0003 for `gspo`."""
     epsilon_high: float = Field(0.2, gt=0)
-    """How far the ratio may rise. 0.28 for `dapo`, 0.0004 for `gspo`."""
+    """The upper clip range: how far the ratio may rise above 1. 0.28 for `dapo`, 0.0004 for `gspo`."""
     delta: float | None = Field(None, gt=1)
     """Two-sided clipping: a cap on the ratio where the advantage is negative."""
 
@@ -57,19 +57,19 @@ class Clipped(Objective):
 
 
 class Cispo(Objective):
-    """The policy gradient, weighted by a capped ratio. No token loses its gradient."""
+    """The policy gradient, weighted by a capped importance ratio. No token loses its gradient."""
 
     name: Literal["cispo"]
     ratio_cap: float = Field(5.0, gt=0)
-    """The largest weight."""
+    """The cap on the importance ratio."""
 
 
 class Sapo(Objective):
-    """A smooth gate on the ratio in place of a clip."""
+    """A smooth gate on the importance ratio, in place of clipping."""
 
     name: Literal["sapo"]
     reduction: Reduction = "rollout"
-    """As for the other losses."""
+    """Loss aggregation, as for the other losses."""
     tau_positive: float = Field(1.0, gt=0)
     """The gate's steepness where the advantage is positive."""
     tau_negative: float = Field(1.05, gt=0)
@@ -77,17 +77,17 @@ class Sapo(Objective):
 
 
 class Dppo(Objective):
-    """Masks a token once the policy's distribution has moved too far from the sampler's."""
+    """A trust region: masks a token once the policy has moved too far from the one that sampled it."""
 
     name: Literal["dppo"] = "dppo"
     divergence: Literal["binary_tv", "binary_kl", "topk_tv", "topk_kl"] = "binary_tv"
-    """Total variation or KL, over the sampled token and the rest, or the top tokens and the rest."""
+    """Total variation or KL. `binary` compares the sampled token's probability, and `topk` the top tokens'."""
     threshold_low: float = Field(0.15, gt=0)
     """The divergence allowed where the advantage is not positive. 0.05 for the KL forms."""
     threshold_high: float = Field(0.15, gt=0)
     """The divergence allowed where the advantage is positive. 0.05 for the KL forms."""
     ratio_cap: float = Field(20.0, gt=0)
-    """The largest weight."""
+    """The cap on the importance ratio."""
     top_k: int = Field(20, ge=1, le=20)
     """How many of the sampler's likeliest tokens the `topk` forms compare."""
 
@@ -119,7 +119,7 @@ class ScoreCentering(Objective):
 
 
 class Distill(Objective):
-    """On-policy distillation: the student matches a teacher on its own rollouts. Rewards are only watched."""
+    """On-policy distillation: the student matches a teacher on its own rollouts. Rewards are only charted."""
 
     name: Literal["distill"]
     teacher: str = Field(min_length=1, max_length=500)

@@ -24,19 +24,19 @@ class OptimizerConfig(Settings):
     """AdamW and its schedule."""
 
     learning_rate: float = Field(3e-5, ge=0, le=1)
-    """The peak learning rate. LoRA wants about ten times what full training does."""
+    """The peak learning rate. LoRA wants about ten times the rate of full fine-tuning."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate decays after the warm-up."""
     warmup_steps: int = Field(0, ge=0, le=MAX_STEPS)
     """Steps over which the rate rises to its peak."""
     final_ratio: float = Field(0.0, ge=0, le=1)
-    """The share of the peak that a decay heads for."""
+    """The learning rate at the end of a decay, as a share of the peak."""
     weight_decay: float = Field(0.0, ge=0, le=100)
     """Decoupled weight decay, on matrices only."""
     beta1: float = Field(0.9, ge=0, lt=1)
-    """The decay of the gradients' mean."""
+    """Adam's decay rate for the first moment."""
     beta2: float = Field(0.999, ge=0, lt=1)
-    """The decay of the squared gradients' mean."""
+    """Adam's decay rate for the second moment."""
     epsilon: float = Field(1e-8, gt=0, le=1)
     """Added to the update's denominator."""
     max_grad_norm: float | None = Field(1.0, gt=0)
@@ -53,7 +53,7 @@ class AdvantageConfig(Settings):
 
 
 class LoraConfig(Settings):
-    """Trains a low-rank adapter and leaves the model's own weights alone."""
+    """Trains a low-rank adapter in place of full fine-tuning. The model's own weights stay frozen."""
 
     rank: int = Field(16, ge=1, le=1024)
     """The adapter's rank."""
@@ -64,20 +64,20 @@ class LoraConfig(Settings):
 
 
 class EvalSettings(Settings):
-    """How held-out tasks are played."""
+    """How the eval (held-out) set is sampled and scored."""
 
     tasks: int | None = Field(None, ge=1, le=100_000_000)
-    """Use this many tasks: a random choice that is the same in every run. All, unless set."""
+    """Evaluate on a random subset of this many tasks, the same in every run. All, unless set."""
     samples: int = Field(1, ge=1, le=1024)
     """Rollouts for each task. More than one needs a temperature above 0."""
     temperature: float = Field(0.0, ge=0, le=10)
     """0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Draw among the likeliest tokens that hold this much probability."""
+    """Nucleus sampling: keep the likeliest tokens that hold this much probability."""
     top_k: int | None = Field(None, ge=1, le=10_000_000)
-    """Draw among this many of the likeliest tokens."""
+    """Sample from this many of the likeliest tokens."""
     max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """The most tokens that one call may generate. As in training, or else 256, unless set."""
+    """The longest completion of one turn, in tokens. As in training, or else 256, unless set."""
     pass_threshold: float = 1.0
     """A rollout with at least this reward counts as a pass in pass@k."""
 
@@ -99,7 +99,7 @@ class EvalSettings(Settings):
 
 
 class PeriodicEval(EvalSettings):
-    """Evaluation on the held-out dataset, where the environment has one."""
+    """Evaluation on the eval (held-out) set, if the environment has one."""
 
     every: int | None = Field(10, ge=1, le=MAX_STEPS)
     """Steps between evaluations. There is always one before the first step and one after the last."""
@@ -118,13 +118,13 @@ class WandbMirror(Settings):
     """Weights & Biases. The worker needs the `wandb` extra, and `WANDB_API_KEY` in its environment."""
 
     project: str = Field("coppice", min_length=1, max_length=128, pattern=r"^[^/\\#?%:\x00-\x1f]+$")
-    """The project there."""
+    """The W&B project."""
     entity: str | None = Field(None, min_length=1, max_length=128, pattern=r"^[\w.-]+$")
-    """The user or team there. The key's own, unless set."""
+    """The W&B user or team. The API key's own, unless set."""
 
 
 class MirrorConfig(Settings):
-    """Copies of the run's metrics in other tools. One that fails leaves a notice, and the run goes on."""
+    """Logs the run's metrics to experiment trackers. If one fails, the run shows a notice and continues."""
 
     tensorboard: bool = False
     """Write event files to `tensorboard/` in the run's folder. The worker needs the `tensorboard` extra."""
@@ -136,15 +136,15 @@ class ModelSettings(Settings):
     model: str = Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")
     """A name on the Hugging Face hub, or a folder on the worker."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Seeds sampling and the order of tasks."""
+    """Seeds generation and the order of the dataset's tasks."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """`bfloat16` computes under autocast; the weights stay in float32."""
+    """`bfloat16` is mixed precision: it computes under autocast, and the weights stay in float32."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """What it runs on. `auto` waits for GPUs if a worker that could take it has any."""
+    """`auto` waits for a GPU if any worker that could take the run has one, and otherwise uses a CPU."""
     max_restarts: int = Field(5, ge=0, le=1000)
-    """How often in a row a run that was killed or stuck is restarted. A new checkpoint resets the count."""
+    """How many times in a row a run that was killed or hung is restarted. A new checkpoint resets the count."""
     stall_minutes: float | None = Field(45, gt=0, le=43_200)
-    """Restart the run if no token, tool result, reward or pass of the learner comes for this long. Null never does."""
+    """Restart the run after this long without a token, tool result, reward or training pass. Null turns this off."""
     engine: EngineConfig = EngineConfig()
 
 
@@ -158,19 +158,19 @@ class RunConfig(ModelSettings):
     """The settings of a run that trains."""
 
     steps: int | None = Field(None, ge=1, le=MAX_STEPS)
-    """Stop after this many steps. 40, unless `epochs` or `max_minutes` is set."""
+    """Stop after this many optimizer steps. 40, unless `epochs` or `max_minutes` is set."""
     epochs: float | None = Field(None, gt=0, le=100_000)
-    """Stop after the steps that this many passes over the tasks take."""
+    """Stop after this many passes over the dataset, rounded up to a whole step."""
     max_minutes: float | None = Field(None, gt=0, le=1_000_000)
-    """Stop after the step in which this much training time has passed."""
+    """Stop once this much training time has passed. The current step is finished first."""
     groups_per_step: int = Field(4, ge=1, le=4096)
-    """Tasks in one step."""
+    """Prompts (tasks) in one step. Times `group_size`, this is the global batch size."""
     group_size: int = Field(8, ge=1, le=1024)
-    """Rollouts for each task."""
+    """Rollouts generated for each prompt. Advantages compare the rollouts of one group."""
     shuffle: bool = True
-    """Whether tasks are shuffled anew in each epoch."""
+    """Whether the dataset is reshuffled in each epoch."""
     max_staleness: int = Field(1, ge=0, le=64)
-    """How many steps sampling may run ahead of training. 0 is synchronous."""
+    """How many steps off-policy a rollout may be, as generation runs ahead. 0 is synchronous and on-policy."""
     deterministic: bool = False
     """Give the same weights, bit for bit, however the run is timed or interrupted. Synchronous, and on a CPU."""
     sampling: Sampling = Sampling()
@@ -179,27 +179,27 @@ class RunConfig(ModelSettings):
     """The objective."""
     advantage: AdvantageConfig = AdvantageConfig()
     flat_groups: Literal["skip", "refill"] = "skip"
-    """A group with equal rewards teaches nothing: `skip` its compute, or `refill` its place with a new task."""
+    """For zero-variance (flat) groups: `skip` saves their compute, and `refill` replaces them (dynamic sampling)."""
     max_refills: int = Field(3, ge=1, le=100)
     """With `refill`, a step replaces at most this many times `groups_per_step` groups."""
     max_flat_steps: int = Field(20, ge=1, le=MAX_STEPS)
-    """The run ends after this many steps' worth of flat groups in a row, replaced ones included."""
+    """Stop early after this many steps' worth of zero-variance groups in a row, replaced ones included."""
     drop_truncated: bool = False
-    """Keep rollouts that ran out of tokens out of the loss. Their rewards still count in the baseline."""
+    """Mask truncated rollouts out of the loss (overlong filtering). Their rewards still count in the baseline."""
     max_trace_tokens: int | None = Field(None, ge=2, le=MAX_TOKENS)
-    """A longer trace is kept out of the loss, and counted."""
+    """The longest sequence (trace) to train on. Longer ones are left out, and counted in `traces_dropped`."""
     token_budget: int = Field(2048, ge=1, le=MAX_TOKENS)
-    """The most tokens in one micro-batch, unless a single trace is longer. Sets memory, never the update."""
+    """Tokens per gradient accumulation micro-batch, unless a sequence is longer. Affects memory, not the update."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass: much less memory for about a third more compute."""
     offload_activations: bool = False
-    """Keep activations in host memory. Needs CUDA."""
+    """Save VRAM by keeping activations in host memory. Needs CUDA."""
     lora: LoraConfig | None = None
-    """Null trains all weights."""
+    """Null is full fine-tuning."""
     placement: Literal["colocated", "separate"] = "colocated"
-    """Whether the collector runs in the learner's process, or `collectors` of them run on any workers."""
+    """`colocated` collects rollouts in the training process. `separate` uses `collectors` jobs on any workers."""
     collectors: int = Field(1, ge=1, le=256)
-    """With `separate`, the most collectors. The run starts with one, and others join as devices come free."""
+    """With `separate`, the most rollout workers. The run starts with one, and others join as devices come free."""
     learner: LearnerConfig = LearnerConfig()
     eval: PeriodicEval = PeriodicEval()
     checkpoints: CheckpointConfig = CheckpointConfig()

@@ -1,4 +1,4 @@
-"""Tells a worker about a job that was placed on it. The broker carries only this, so a lost one is sent again."""
+"""Tells a worker about a job that was placed on it. The placement is in Postgres, so a lost wake-up is sent again."""
 
 import logging
 

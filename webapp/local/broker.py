@@ -1,4 +1,4 @@
-"""A private Valkey or Redis. It keeps nothing on disk, since it only carries wake-ups and live messages."""
+"""A private Valkey or Redis. Nothing goes to disk: wake-ups, endpoints' requests and rate counters are short-lived."""
 
 import signal
 from collections.abc import Iterator

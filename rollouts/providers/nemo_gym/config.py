@@ -11,7 +11,7 @@ Url = Annotated[str, Field(pattern=r"^https?://\S+$")]
 
 
 class NemoGymConfig(ProviderSettings):
-    """NeMo Gym's agents play and score each task. Give Gym's config files, or the URL of a running agent."""
+    """NeMo Gym's agents run and score each task. Give Gym's config files, or the URL of a running agent."""
 
     kind: Literal["nemo_gym"] = "nemo_gym"
     needs_prompt: ClassVar[bool] = False
@@ -26,7 +26,7 @@ class NemoGymConfig(ProviderSettings):
     start_timeout: float = Field(300, gt=0, le=86_400)
     """With `configs`: seconds that reading them, and then starting a server, may each take."""
     url: Url | None = None
-    """A running agent server. With `agent_urls`, it plays only the rows that name no agent."""
+    """A running agent server. With `agent_urls`, it gets only the rows that name no agent."""
     agent_urls: dict[str, Url] = {}
     """Running agent servers, by the name that a row gives in `agent_ref`."""
     gateway_key_secret: str | None = None

@@ -53,9 +53,9 @@ class OpenEnvConfig(ProviderSettings):
     on_exception: Literal["tell", "retry"] = "tell"
     """When a step or a tool raises: `tell` the model and score it, or `retry` the rollout as a server's fault."""
     max_turns: int = Field(8, ge=1, le=1000)
-    """The most replies in one rollout."""
+    """The most turns (replies of the model) in one rollout."""
     max_result_chars: int = Field(20_000, ge=1)
-    """A longer observation or tool result is cut, and says so."""
+    """A longer observation or tool result is truncated, with a note that says so."""
     timeout: float = Field(60, gt=0, le=86_400)
     """Seconds that the server may take to answer one message."""
     capacity_timeout: float = Field(600, gt=0, le=86_400)

@@ -16,7 +16,7 @@ class OpenRewardConfig(ProviderSettings):
     url: str = Field(pattern=r"^https?://\S+$")
     """The server's base URL, such as `http://127.0.0.1:8080`."""
     environment: str | None = None
-    """Which of the server's environments to play. Needed only where it has several."""
+    """Which of the server's environments to train on. Needed only where it has several."""
     split: str | None = None
     """Without a dataset: the split to train on. By default, the first of type `train`."""
     held_out_split: str | None = None
@@ -28,9 +28,9 @@ class OpenRewardConfig(ProviderSettings):
     on_exception: Literal["tell", "retry"] = "tell"
     """When a tool raises: `tell` the model and score it, or `retry` the rollout as a server's fault."""
     max_turns: int = Field(16, ge=1, le=1000)
-    """The most replies in one rollout."""
+    """The most turns (replies of the model) in one rollout."""
     max_result_chars: int = Field(20_000, ge=1)
-    """A longer tool result is cut, and says so."""
+    """A longer tool result is truncated, with a note that says so."""
     timeout: float = Field(300, gt=0, le=86_400)
     """Seconds that one request may take, such as a tool call or a session's setup."""
     api_key_secret: str | None = None

@@ -38,9 +38,9 @@ class HarnessConfig(Exposure, ProviderSettings):
     task_column: str | None = None
     """The column to give `create` as its task. By default it gets the whole row."""
     max_turns: int = Field(10, ge=1, le=1000)
-    """White-box: the most replies in one rollout."""
+    """White-box: the most turns (replies of the model) in one rollout."""
     max_result_chars: int = Field(20_000, ge=1)
-    """White-box: a longer tool result is cut, and says so."""
+    """White-box: a longer tool result is truncated, with a note that says so."""
     agent_timeout: float = Field(600, gt=0, le=604_800)
     """Loop-owning: seconds that the agent may work. What it has done by then is verified."""
     timeout: float = Field(300, gt=0, le=86_400)
