@@ -10,13 +10,10 @@ from pydantic import Field
 
 from rollouts.providers.base import ProviderSettings
 from rollouts.providers.command import CommandConfig
-from rollouts.providers.nemo_gym.config import NemoGymConfig
-from rollouts.providers.openenv.config import OpenEnvConfig
-from rollouts.providers.openenv.harness.config import HarnessConfig
-from rollouts.providers.openreward.config import OpenRewardConfig
 from rollouts.providers.reasoning_gym import ReasoningGymConfig
 from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.providers.tools import ToolsConfig
+from rollouts.providers.upstream import HarnessConfig, NemoGymConfig, OpenEnvConfig, OpenRewardConfig
 
 ENTRY_POINT_GROUP = "coppice.providers"
 BUILT_IN: list[type[ProviderSettings]] = [

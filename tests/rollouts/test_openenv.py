@@ -8,10 +8,10 @@ from aiohttp.test_utils import TestServer
 
 from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.providers.openenv.actions import ActionFormat, takes_tool_calls
-from rollouts.providers.openenv.config import OpenEnvConfig
 from rollouts.providers.openenv.episode import Rejected
 from rollouts.providers.openenv.observations import following
 from rollouts.providers.openenv.seeds import seed_in, seed_rows
+from rollouts.providers.upstream import OpenEnvConfig
 from rollouts.schema import parse
 from tests.support.scripted import play
 

@@ -10,7 +10,7 @@ import pytest
 
 from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.providers.base import Resources
-from rollouts.providers.openenv.harness.config import HarnessConfig
+from rollouts.providers.upstream import HarnessConfig
 from tests.support.instance import is_alive
 from tests.support.scripted import play
 

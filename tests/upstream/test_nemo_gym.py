@@ -15,8 +15,9 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.prompts.tasks import Tasks
 from rollouts.providers.nemo_gym.fleet import Fleet
+from rollouts.providers.nemo_gym.launcher import GUEST, GymLauncher
 from rollouts.providers.nemo_gym.plan import make_plan
-from rollouts.providers.nemo_gym.process import GUEST, Interpreter
+from rollouts.runtime.processes import TETHER
 from rollouts.schema import parse
 from tests.support.instance import VOWELS, is_alive, wait_until
 from tests.support.scripted import scripted_sampler
@@ -76,7 +77,7 @@ def simple_agent(resources, **settings):
 
 def servers(name=None, under=None):
     found = [each for each in psutil.Process(under).children(recursive=True) if is_alive(each)]
-    found = [each for each in found if str(GUEST) in each.cmdline()]
+    found = [each for each in found if str(GUEST) in each.cmdline() and str(TETHER) not in each.cmdline()]
     return [each for each in found if name in (None, each.environ().get("NEMO_GYM_CONFIG_PATH"))]
 
 
@@ -152,12 +153,12 @@ async def test_running_servers_reach_the_gateway_through_gyms_own_model_server(p
     monkeypatch.setenv("COPPICE_GATEWAY_BIND", f"127.0.0.1:{port}")
     configs = [*COUNTER, "responses_api_models/vllm_model/configs/vllm_model.yaml"]
     config = parse(EnvironmentSpec, {"provider": {"kind": "nemo_gym", "python": python, "configs": configs}})
-    interpreter = Interpreter(Path(python), tmp_path, None, {})
-    plan = await make_plan(config.provider, interpreter, port)
+    launcher = GymLauncher(Path(python), tmp_path, None, {})
+    plan = await make_plan(config.provider, launcher, port)
     as_a_user_has_it = yaml.safe_load(plan.config) | {"policy_api_key": key, "observability_enabled": False}
     plan.config = yaml.safe_dump(as_a_user_has_it, sort_keys=False)
 
-    async with ClientSession() as http, Fleet(plan, interpreter, http, 300, ignore).running():
+    async with ClientSession() as http, Fleet(plan, launcher, http, 300, ignore).running():
         settings = {"url": plan.agent_urls()[AGENT], "gateway_key_secret": "GYM", "idle_timeout": 5}
         async with gym(plan.rows("example"), {"GYM": key}, **settings) as running:
             for rollout in await running.play(add_three, size=2):

@@ -7,7 +7,7 @@ import pytest
 
 from rollouts.errors import CoppiceError
 from rollouts.providers.base import Resources
-from rollouts.providers.openenv.config import OpenEnvConfig
+from rollouts.providers.upstream import OpenEnvConfig
 from tests.support.scripted import play, python_reward, scripted_sampler
 from tests.upstream.environments import free_port
 from tests.upstream.openenv_support import EXAMPLES, SERVERS, openenv_python, openenv_serving, tool_call

@@ -17,6 +17,7 @@ from django.db import Error as DatabaseError
 from django.db import connection
 
 from rollouts.errors import CoppiceError
+from rollouts.runtime.processes import describe_exit
 from webapp.execution import heartbeat
 from webapp.execution.environment import job_variables
 from webapp.execution.recovery import restart_or_fail, wind_down
@@ -191,13 +192,9 @@ def _watch(lease: Lease[Job], process: subprocess.Popen[bytes], watchdog: Watchd
 
 
 def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "Its process was killed (SIGKILL), most often because the machine ran out of memory."
     if code in (EXIT_INTERRUPTED, -signal.SIGTERM):
         return "Its process was interrupted (SIGTERM) from outside, as earlyoom does when memory runs low."
-    if code < 0:
-        return f"Its process was ended by signal {-code} ({signal.strsignal(-code)})."
-    return f"Its process exited with code {code}."
+    return f"Its process {describe_exit(code)}."
 
 
 def _tail(path: Path) -> str:

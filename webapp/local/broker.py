@@ -12,7 +12,7 @@ from redis.retry import Retry
 from webapp.home import stored_secret
 from webapp.local.account import Account
 from webapp.local.programs import broker_program
-from webapp.local.server import LOOPBACK, Launch, Restartable, Server
+from webapp.local.server import LOOPBACK, LocalServer, Restartable, ServerCommand
 
 CONFIG = """\
 bind {host}
@@ -24,8 +24,8 @@ pidfile broker.pid
 """
 
 
-def broker_server(home: Path) -> Server:
-    return Server(
+def broker_server(home: Path) -> LocalServer:
+    return LocalServer(
         name="The broker",
         folder=home / "broker",
         pid_file=home / "broker" / "broker.pid",
@@ -45,8 +45,8 @@ def running_broker(
     program = broker_program()
     password = stored_secret(home, "broker")
 
-    def launch(port: int) -> Launch:
-        return Launch([program, "-"], stdin=CONFIG.format(host=LOOPBACK, port=port, password=password))
+    def launch(port: int) -> ServerCommand:
+        return ServerCommand([program, "-"], stdin=CONFIG.format(host=LOOPBACK, port=port, password=password))
 
     def answers(port: int) -> bool:
         try:

@@ -3,16 +3,14 @@
 import math
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import psutil
-
 from rollouts.errors import CoppiceError
-from webapp.local.guard import Guard, stop_tree
+from rollouts.runtime.processes import ManagedProcess
+from webapp.local.guard import Guard
 from webapp.local.orphans import end_orphans, mark_of
 from webapp.local.server import Log, Restartable
 from webapp.local.terminal import complain, say
@@ -44,26 +42,17 @@ class Child:
 
     def restart(self) -> None:
         self.log = Log(self._log_file)
-        with self.log.open() as output:
-            # In a session of its own, so that Ctrl-C reaches `coppice up` alone, which stops things in order.
-            self._process = subprocess.Popen(
-                self._command,
-                env=self._variables,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=self._pass_fds,
-                start_new_session=True,
-            )
+        # In a session of its own, so that Ctrl-C reaches `coppice up` alone, which stops things in order.
+        self._process = ManagedProcess(
+            self._command, self.log, env=self._variables, pass_fds=self._pass_fds, start_new_session=True
+        )
         self._guard.watch(self._process.pid, self._grace_seconds)
 
     def death(self) -> CoppiceError | None:
-        return self.log.death(self.name, self._process.poll())
+        return self.log.death(self.name, self._process.status)
 
     def stop(self, hurried: Callable[[], bool]) -> None:
-        if self._process.poll() is None:
-            stop_tree(psutil.Process(self._process.pid), self._grace_seconds, hurried)
-            self._process.wait(WEB_GRACE_SECONDS)
+        self._process.stop(self._grace_seconds, hurried=hurried)
 
 
 class ChildSupervisor:

@@ -6,11 +6,12 @@ It reads lines of `PID SECONDS` from a pipe, which closes however `coppice up` e
 import contextlib
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from rollouts.runtime.processes import stop_tree
 
 OWN_EXIT_SECONDS = 60
 
@@ -44,20 +45,6 @@ def guarded(home: Path, home_lock: int | None) -> Iterator[Guard]:
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=OWN_EXIT_SECONDS)
-
-
-def stop_tree(process: psutil.Process, grace_seconds: float, hurried: Callable[[], bool] = bool) -> None:
-    """Asks a process to end. If it does not in time, it is killed with all its descendants."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process.terminate()
-        deadline = time.monotonic() + grace_seconds
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            if hurried() or time.monotonic() > deadline:
-                for member in [process, *process.children(recursive=True)]:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        member.kill()
-                return
-            time.sleep(0.05)
 
 
 def main(home: Path) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from webapp.local.guard import stop_tree
+from rollouts.runtime.processes import stop_tree
 
 MARK = "COPPICE_STARTED_BY"
 

@@ -16,7 +16,7 @@ from webapp.home import stored_secret
 from webapp.local.account import Account
 from webapp.local.postgres_folder import check_link, postgres_folder, reachable_folder
 from webapp.local.programs import postgres_programs
-from webapp.local.server import LOOPBACK, START_SECONDS, Launch, Log, Restartable, Server
+from webapp.local.server import LOOPBACK, START_SECONDS, LocalServer, Log, Restartable, ServerCommand
 
 # No Unix socket: its path may have only 107 bytes, and its usual folder belongs to the system's Postgres.
 SETTINGS = (f"listen_addresses={LOOPBACK}", "unix_socket_directories=", "max_connections=200")
@@ -30,9 +30,9 @@ CREATE DATABASE coppice OWNER coppice
 """
 
 
-def postgres_server(home: Path) -> Server:
+def postgres_server(home: Path) -> LocalServer:
     data = postgres_folder(home) / "data"
-    return Server(
+    return LocalServer(
         name="Postgres",
         folder=data,
         pid_file=data / "postmaster.pid",
@@ -63,9 +63,9 @@ def running_postgres(
     def url(port: int) -> str:
         return f"postgresql://coppice:{password}@{LOOPBACK}:{port}/coppice"
 
-    def launch(port: int) -> Launch:
+    def launch(port: int) -> ServerCommand:
         settings = [f"--{setting}" for setting in SETTINGS]
-        return Launch([programs / "postgres", "-D", data, "-p", str(port), *settings])
+        return ServerCommand([programs / "postgres", "-D", data, "-p", str(port), *settings])
 
     def answers(port: int) -> bool:
         try:

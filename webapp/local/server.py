@@ -1,9 +1,7 @@
 """The life of one server process: start, wait until it answers, stop, and clear up after a crash."""
 
-import os
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +12,7 @@ from typing import BinaryIO, Protocol
 import psutil
 
 from rollouts.errors import CoppiceError
+from rollouts.runtime.processes import ManagedProcess, describe_exit, stop_tree
 from webapp.local.account import Account
 
 LOOPBACK = "127.0.0.1"
@@ -50,11 +49,7 @@ class Log:
 
     def death(self, name: str, code: int | None) -> CoppiceError | None:
         """None while the process, whose exit code this is, has none."""
-        if code is None:
-            return None
-        return self.failure(
-            f"{name} was ended by signal {-code}" if code < 0 else f"{name} exited with code {code}"
-        )
+        return None if code is None else self.failure(f"{name} {describe_exit(code)}")
 
 
 class Restartable(Protocol):
@@ -66,13 +61,13 @@ class Restartable(Protocol):
 
 
 @dataclass(frozen=True)
-class Launch:
+class ServerCommand:
     command: Sequence[str | Path]
     stdin: str = ""  # Unlike arguments, this is hidden from other users.
 
 
 @dataclass(frozen=True)
-class Server:
+class LocalServer:
     name: str
     folder: Path  # Its working folder, by which a left-over process is recognised.
     pid_file: Path  # Written by the server itself, with the pid on the first line.
@@ -82,7 +77,7 @@ class Server:
     @contextmanager
     def running(
         self,
-        launch: Callable[[int], Launch],
+        launch: Callable[[int], ServerCommand],
         answers: Callable[[int], bool],
         account: Account,
         log_file: Path,
@@ -90,7 +85,7 @@ class Server:
         kept: list[Restartable] | None = None,
     ) -> Iterator[int]:
         """Yield the server's port once it answers there. It is added to `kept`, for whoever restarts the dead."""
-        process = ServerProcess(self, launch, answers, account, log_file)
+        process = RunningServer(self, launch, answers, account, log_file)
         try:
             process.start(free_port(None if attempt else preferred_port) for attempt in range(START_ATTEMPTS))
             if kept is not None:
@@ -108,7 +103,7 @@ class Server:
         with suppress(ValueError, psutil.NoSuchProcess, psutil.AccessDenied):
             process = psutil.Process(int(first_line))
             if self._is_ours(process):
-                self.stop(process)
+                self.check_stopped(process.pid, stop_tree(process, STOP_SECONDS, signals=self.stop_signals))
         self.pid_file.unlink(missing_ok=True)
 
     def _is_ours(self, process: psutil.Process) -> bool:
@@ -118,27 +113,23 @@ class Server:
         # Redis overwrites its arguments, and a container's root may not see another user's working folder.
         return str(self.folder) in process.cmdline() or Path(process.cwd()) == self.folder
 
-    def stop(self, process: psutil.Process) -> None:
-        with suppress(psutil.NoSuchProcess):
-            for stop_signal in (*self.stop_signals, signal.SIGKILL):
-                process.send_signal(stop_signal)
-                if _ends_within(process, STOP_SECONDS):
-                    return
-            raise CoppiceError(f"{self.name} (process {process.pid}) does not stop, even when killed.")
+    def check_stopped(self, pid: int, is_gone: bool) -> None:
+        if not is_gone:
+            raise CoppiceError(f"{self.name} (process {pid}) does not stop, even when killed.")
 
 
-class ServerProcess:
+class RunningServer:
     def __init__(
         self,
-        server: Server,
-        launch: Callable[[int], Launch],
+        server: LocalServer,
+        launch: Callable[[int], ServerCommand],
         answers: Callable[[int], bool],
         account: Account,
         log_file: Path,
     ) -> None:
         self._server, self._launch, self._answers, self._account = server, launch, answers, account
         self.name, self.port, self._log = server.name, 0, Log(log_file)
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: ManagedProcess | None = None
 
     def start(self, ports: Iterable[int]) -> None:
         """Tries the next port after each failure that may pass."""
@@ -150,10 +141,10 @@ class ServerProcess:
             if not any(text in self._log.tail() for text in PASSING_FAILURES):
                 break
             time.sleep(0.5 * attempt)
-        raise self._log.failure(f"{self.name} ended with status {child.returncode} while starting")
+        raise self._log.failure(f"{self.name} ended with status {child.status} while starting")
 
     def death(self) -> CoppiceError | None:
-        return self._log.death(self.name, self._child.poll() if self._child else None)
+        return self._log.death(self.name, self._child.status if self._child else None)
 
     def restart(self) -> None:
         """On the same port, which every other process knows."""
@@ -161,48 +152,25 @@ class ServerProcess:
         self.start([self.port] * START_ATTEMPTS)
 
     def stop(self) -> None:
-        if self._child and self._child.poll() is None:
-            self._server.stop(psutil.Process(self._child.pid))
-            self._child.poll()
+        if child := self._child:
+            self._server.check_stopped(child.pid, child.stop(STOP_SECONDS, signals=self._server.stop_signals))
 
-    def _spawn(self, launch: Launch) -> subprocess.Popen[bytes]:
-        read_end, write_end = os.pipe()
-        with os.fdopen(write_end, "w") as pipe:
-            pipe.write(launch.stdin)
+    def _spawn(self, launch: ServerCommand) -> ManagedProcess:
+        options = {"cwd": self._server.folder, **self._account.process_options()}
         try:
-            with self._log.open() as output:
-                return subprocess.Popen(
-                    launch.command,
-                    cwd=self._server.folder,
-                    stdin=read_end,
-                    stdout=output,
-                    stderr=output,
-                    **self._account.process_options(),
-                )
+            return ManagedProcess(launch.command, self._log, stdin=launch.stdin, **options)
         except OSError as error:
             raise CoppiceError(f"{self.name} could not be started: {error}") from error
-        finally:
-            os.close(read_end)
 
-    def _comes_up(self, child: subprocess.Popen[bytes]) -> bool:
+    def _comes_up(self, child: ManagedProcess) -> bool:
         deadline = time.monotonic() + START_SECONDS
-        while child.poll() is None:
+        while child.status is None:
             if self._answers(self.port):
                 return True
             if time.monotonic() > deadline:
                 raise self._log.failure(f"{self.name} did not answer within {START_SECONDS:.0f} s")
             time.sleep(0.03)
         return False
-
-
-def _ends_within(process: psutil.Process, seconds: float) -> bool:
-    # Not `wait`: in a container without an init process, nobody reaps an orphan.
-    deadline = time.monotonic() + seconds
-    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.02)
-    return True
 
 
 def free_port(preferred: int | None = None) -> int:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rollouts.engines.base import Request
 from rollouts.engines.vllm.client import Client, ServerLost
-from rollouts.engines.vllm.process import ServerProcess
+from rollouts.engines.vllm.process import VllmProcess
 from rollouts.engines.vllm.serving import Serving
 from rollouts.engines.vllm.supervisor import ServerSupervisor
 from rollouts.engines.vllm.updates import check_present
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class VllmEngine:
-    def __init__(self, serving: Serving, clients: list[Client], process: ServerProcess | None) -> None:
+    def __init__(self, serving: Serving, clients: list[Client], process: VllmProcess | None) -> None:
         self.context_length = serving.context_length
         self.dtype = ""
         """The servers' arithmetic, once they are up."""

@@ -15,7 +15,7 @@ from rollouts.engines.vllm.client import Client, Refused, ServerLost
 from rollouts.engines.vllm.completions import Stamp, call_body, read_call
 from rollouts.engines.vllm.inspection import Traits, inspect_server, own_traits
 from rollouts.engines.vllm.load import ServerLoad
-from rollouts.engines.vllm.process import ServerProcess
+from rollouts.engines.vllm.process import VllmProcess
 from rollouts.engines.vllm.serving import Serving
 from rollouts.engines.vllm.updates import Updater, WeightsGone
 from rollouts.engines.weight_check import ROUNDING, WeightCheck
@@ -34,7 +34,7 @@ BASE = Weights(0, "", None, is_adapter=False)
 
 class ServerSupervisor:
     def __init__(
-        self, serving: Serving, client: Client, process: ServerProcess | None, on_change: Callable[[], None]
+        self, serving: Serving, client: Client, process: VllmProcess | None, on_change: Callable[[], None]
     ) -> None:
         self._serving, self._client, self._process, self._on_change = serving, client, process, on_change
         self.traits: Traits | None = None
@@ -67,7 +67,7 @@ class ServerSupervisor:
         if (stamp := self._stamp) is None:
             raise ServerLost("it takes no calls now")
         try:
-            async with asyncio.timeout(None) as deadline:  # `_shut` sets it, as the gauge sees a stall.
+            async with asyncio.timeout(None) as deadline:  # `_shut` sets it, as `ServerLoad` sees a stall.
                 self._calls[deadline] = stamp
                 try:
                     answer = await self._client.post_json("/v1/completions", call_body(request, stamp), None)
@@ -77,7 +77,7 @@ class ServerSupervisor:
         except TimeoutError:
             raise ServerLost("it was lost in mid-call") from None
         except Refused as error:
-            if error.status == 404:  # It has come back without its adapter, and the gauge is about to tell.
+            if error.status == 404:  # It has come back without its adapter, as `ServerLoad` is about to tell.
                 raise ServerLost(str(error)) from None
             raise
         if (choice := answer["choices"][0])["finish_reason"] not in ("stop", "length"):
@@ -111,7 +111,7 @@ class ServerSupervisor:
     async def _bring_up(self) -> Updater:
         if self._process:
             await self._process.stop()
-            await self._process.start()
+            self._process.start()
         await self._until_healthy()
         traits = (
             own_traits(self._serving) if self._process else await inspect_server(self._client, self._serving)

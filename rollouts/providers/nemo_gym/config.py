@@ -1,18 +1,15 @@
 """The settings of the `nemo_gym` provider."""
 
-from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollouts.providers.base import Provider, ProviderSettings, Resources
+from rollouts.providers.base import ProviderSettings
 
 Url = Annotated[str, Field(pattern=r"^https?://\S+$")]
 
 
-class NemoGymConfig(ProviderSettings):
-    """NeMo Gym's agents run and score each task. Give Gym's config files, or the URL of a running agent."""
-
+class NemoGymSettings(ProviderSettings):
     kind: Literal["nemo_gym"] = "nemo_gym"
     needs_prompt: ClassVar[bool] = False
     configs: list[str] = []
@@ -53,8 +50,3 @@ class NemoGymConfig(ProviderSettings):
     @property
     def has_reward(self) -> bool:
         return True
-
-    def open(self, resources: Resources) -> AbstractAsyncContextManager[Provider]:
-        from rollouts.providers.nemo_gym.provider import open_nemo_gym  # Only a job needs the rest.
-
-        return open_nemo_gym(self, resources)

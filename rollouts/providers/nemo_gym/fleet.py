@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import aiohttp
 
 from rollouts.errors import CoppiceError
-from rollouts.providers.nemo_gym.plan import Plan, Server
-from rollouts.providers.nemo_gym.process import Interpreter, Process
+from rollouts.providers.nemo_gym.launcher import GymLauncher, GymProcess
+from rollouts.providers.nemo_gym.plan import GymServer, Plan
 
 MAX_DEATHS = 3
 DEATH_WINDOW_SECONDS = 600
@@ -19,12 +19,12 @@ class Fleet:
     def __init__(
         self,
         plan: Plan,
-        interpreter: Interpreter,
+        launcher: GymLauncher,
         http: aiohttp.ClientSession,
         start_timeout: float,
         notify: Callable[[str], Awaitable[None]],
     ) -> None:
-        self._plan, self._interpreter, self._http = plan, interpreter, http
+        self._plan, self._launcher, self._http = plan, launcher, http
         self._start_timeout, self._notify = start_timeout, notify
         self._up: set[str] = set()
         self._changed = asyncio.Condition()
@@ -33,14 +33,14 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        keepers = [asyncio.create_task(self._keep(server)) for server in self._plan.servers]
+        supervisors = [asyncio.create_task(self._supervise(server)) for server in self._plan.servers]
         try:
             await self.ready()
             yield
         finally:
-            for keeper in keepers:
-                keeper.cancel()
-            await asyncio.gather(*keepers, return_exceptions=True)
+            for supervisor in supervisors:
+                supervisor.cancel()
+            await asyncio.gather(*supervisors, return_exceptions=True)
 
     async def ready(self) -> asyncio.Future[str]:
         """Waits until every server is up, and gives the future story of the next death.
@@ -53,7 +53,7 @@ class Fleet:
             raise self._given_up
         return self._next_death
 
-    async def _keep(self, server: Server) -> None:
+    async def _supervise(self, server: GymServer) -> None:
         deaths: list[float] = []
         try:
             while True:
@@ -67,12 +67,10 @@ class Fleet:
             self._given_up = self._given_up or error
             await self._announce()
 
-    async def _live(self, server: Server) -> str:
+    async def _live(self, server: GymServer) -> str:
         """Runs the server until it dies."""
         variables = {"NEMO_GYM_CONFIG_DICT": self._plan.config, "NEMO_GYM_CONFIG_PATH": server.name}
-        async with self._interpreter.run(
-            "serve", server.file, cwd=server.file.parent, **variables
-        ) as process:
+        async with self._launcher.run("serve", server.file, cwd=server.file.parent, **variables) as process:
             await self._wait_for_start(server, process)
             self._up.add(server.name)
             await self._announce()
@@ -83,7 +81,7 @@ class Fleet:
             self._next_death = asyncio.get_running_loop().create_future()
             return story
 
-    async def _wait_for_start(self, server: Server, process: Process) -> None:
+    async def _wait_for_start(self, server: GymServer, process: GymProcess) -> None:
         deadline = time.monotonic() + self._start_timeout
         while process.status is None and time.monotonic() < deadline:
             if await answers(self._http, server.url):

@@ -4,13 +4,10 @@
 """
 
 import json
-import os
 import random
 import runpy
-import signal
 import socket
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -98,14 +95,7 @@ def serve(file: str) -> None:
     runpy.run_path(file, run_name="__main__")
 
 
-def _end_with_parent(pipe: int) -> None:
-    os.read(pipe, 1)  # Nothing is ever written, so this returns once the parent has gone.
-    os.killpg(0, signal.SIGKILL)
-
-
 def main(command: str, *arguments: str) -> None:
-    threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Ray listens on every interface and probes cloud metadata addresses, so importing it is made to fail.
     sys.modules["ray"] = None  # type: ignore[assignment]
     try:

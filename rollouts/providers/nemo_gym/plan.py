@@ -8,13 +8,13 @@ from pydantic import BaseModel
 
 from rollouts.errors import CoppiceError
 from rollouts.gateway.access import MODEL
-from rollouts.providers.nemo_gym.config import NemoGymConfig
-from rollouts.providers.nemo_gym.process import Interpreter
+from rollouts.providers.nemo_gym.config import NemoGymSettings
+from rollouts.providers.nemo_gym.launcher import GymLauncher
 from rollouts.providers.nemo_gym.rows import agent_name
 from rollouts.types import Row
 
 
-class Server(BaseModel):
+class GymServer(BaseModel):
     name: str
     is_agent: bool
     file: Path
@@ -38,7 +38,7 @@ class Dataset(BaseModel):
 class Plan(BaseModel):
     config: str
     """All of it as YAML, which is how each server is given it."""
-    servers: list[Server]
+    servers: list[GymServer]
     datasets: list[Dataset]
 
     def agent_urls(self) -> dict[str, str]:
@@ -69,8 +69,8 @@ def _read(file: Path) -> list[Row]:
     return rows
 
 
-async def make_plan(config: NemoGymConfig, interpreter: Interpreter, model_port: int) -> Plan:
-    scratch = interpreter.scratch
+async def make_plan(config: NemoGymSettings, launcher: GymLauncher, model_port: int) -> Plan:
+    scratch = launcher.scratch
     defaults = {f"{name}_dir": str(scratch / name) for name in ("results", "cache", "model_call_capture")}
     required = {
         "config_paths": config.configs,
@@ -84,7 +84,7 @@ async def make_plan(config: NemoGymConfig, interpreter: Interpreter, model_port:
     request.write_text(
         json.dumps({"layers": [defaults, config.overrides, required], "model_port": model_port})
     )
-    async with interpreter.run("plan", request, answer, cwd=scratch) as process:
+    async with launcher.run("plan", request, answer, cwd=scratch) as process:
         try:
             status = await asyncio.wait_for(process.ended(), config.start_timeout)
         except TimeoutError:

@@ -18,18 +18,18 @@ from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.gateway.access import Access
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider, Resources
-from rollouts.providers.nemo_gym.config import NemoGymConfig
+from rollouts.providers.nemo_gym.config import NemoGymSettings
 from rollouts.providers.nemo_gym.fleet import Fleet, answers
+from rollouts.providers.nemo_gym.launcher import GymLauncher
 from rollouts.providers.nemo_gym.model_server import model_server
 from rollouts.providers.nemo_gym.plan import Plan, make_plan
-from rollouts.providers.nemo_gym.process import Interpreter
 from rollouts.providers.nemo_gym.rows import agent_name, run_request
 from rollouts.providers.nemo_gym.verdict import outcome_of
 from rollouts.types import Outcome, Row, Task
 
 
 @asynccontextmanager
-async def open_nemo_gym(config: NemoGymConfig, resources: Resources) -> AsyncIterator[Provider]:
+async def open_nemo_gym(config: NemoGymSettings, resources: Resources) -> AsyncIterator[Provider]:
     async with AsyncExitStack() as stack:
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -95,7 +95,7 @@ class Agents:
 class Running(Provider):
     """Servers that the user has started."""
 
-    config: NemoGymConfig
+    config: NemoGymSettings
     agents: Agents
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
@@ -156,7 +156,7 @@ def _route(task: Task, named: Mapping[str, str], default: str | None) -> str:
     raise CoppiceError(f"Task {task.index} {problem}. Its agent_ref must name one of: {', '.join(named)}.")
 
 
-async def _connect(config: NemoGymConfig, agents: Agents) -> Provider:
+async def _connect(config: NemoGymSettings, agents: Agents) -> Provider:
     resources = agents.resources
     if not (key := resources.secrets.get(config.gateway_key_secret or "", "").strip()):
         raise CoppiceError(
@@ -174,13 +174,13 @@ async def _connect(config: NemoGymConfig, agents: Agents) -> Provider:
     return Running(config, agents)
 
 
-async def _launch(config: NemoGymConfig, agents: Agents, stack: AsyncExitStack) -> Provider:
+async def _launch(config: NemoGymSettings, agents: Agents, stack: AsyncExitStack) -> Provider:
     resources = agents.resources
     scratch = tempfile.TemporaryDirectory(prefix="coppice-gym-", ignore_cleanup_errors=True)
-    interpreter = _interpreter(config, Path(stack.enter_context(scratch)), resources.secrets)
+    launcher = _launcher(config, Path(stack.enter_context(scratch)), resources.secrets)
     model_port = await stack.enter_async_context(model_server(resources.gateway.accesses))
-    plan = await make_plan(config, interpreter, model_port)
-    fleet = Fleet(plan, interpreter, agents.http, config.start_timeout, resources.notify)
+    plan = await make_plan(config, launcher, model_port)
+    fleet = Fleet(plan, launcher, agents.http, config.start_timeout, resources.notify)
     await stack.enter_async_context(fleet.running())
     await resources.notify(
         "NeMo Gym's servers run outside the sandbox, with this worker's files and network."
@@ -188,7 +188,7 @@ async def _launch(config: NemoGymConfig, agents: Agents, stack: AsyncExitStack) 
     return Launched(plan, fleet, agents)
 
 
-def _interpreter(config: NemoGymConfig, scratch: Path, secrets: Mapping[str, str]) -> Interpreter:
+def _launcher(config: NemoGymSettings, scratch: Path, secrets: Mapping[str, str]) -> GymLauncher:
     python = shutil.which(_expanded(config.python or ""))
     if python is None:
         raise CoppiceError(
@@ -197,7 +197,7 @@ def _interpreter(config: NemoGymConfig, scratch: Path, secrets: Mapping[str, str
     directory = Path(_expanded(config.directory)).absolute() if config.directory else None
     if directory and not directory.is_dir():
         raise CoppiceError(f"The worker has no folder {directory}.")
-    return Interpreter(Path(python).absolute(), scratch, directory, secrets)
+    return GymLauncher(Path(python).absolute(), scratch, directory, secrets)
 
 
 def _expanded(path: str) -> str:

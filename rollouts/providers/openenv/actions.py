@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rollouts.errors import CoppiceError
-from rollouts.providers.openenv.config import OpenEnvConfig
+from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.episode import Rejected
 
 _OBJECT_START = re.compile(r'\{\s*["}]')
@@ -20,7 +20,7 @@ def takes_tool_calls(schema: dict[str, Any]) -> bool:
 class ActionFormat:
     """The reply goes into `field`. Without one, it holds the whole action as JSON."""
 
-    def __init__(self, config: OpenEnvConfig, schema: dict[str, Any]) -> None:
+    def __init__(self, config: OpenEnvSettings, schema: dict[str, Any]) -> None:
         self._schema, self._fields = schema, _fields(schema)
         self.field = config.action_field
         if self.field and self._fields and self.field not in self._fields:

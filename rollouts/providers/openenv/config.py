@@ -1,15 +1,12 @@
 """Settings for an OpenEnv server."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
 from rollouts.prompts.templates import Template
-from rollouts.providers.base import Provider, ProviderSettings, Resources
-from rollouts.providers.exception_watch import ExceptionWatch
+from rollouts.providers.base import ProviderSettings
 from rollouts.providers.openenv.seeds import MAX_TASKS
 
 
@@ -24,9 +21,7 @@ def _http_url(url: str) -> str:
     return f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}{path}"
 
 
-class OpenEnvConfig(ProviderSettings):
-    """An OpenEnv server: the model's replies are its actions, or the model calls its MCP tools."""
-
+class OpenEnvSettings(ProviderSettings):
     kind: Literal["openenv"] = "openenv"
     needs_prompt: ClassVar[bool] = False
 
@@ -86,11 +81,3 @@ class OpenEnvConfig(ProviderSettings):
     @property
     def has_reward(self) -> bool:
         return True
-
-    @asynccontextmanager
-    async def open(self, resources: Resources) -> AsyncIterator[Provider]:
-        from rollouts.providers.openenv.provider import OpenEnv
-        from rollouts.providers.openenv.server import open_server
-
-        async with open_server(self, resources) as server:
-            yield OpenEnv(self, server, await server.request("schema"), ExceptionWatch(resources.notify))

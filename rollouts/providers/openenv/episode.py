@@ -5,7 +5,7 @@ from typing import Any
 
 from rollouts.errors import InfrastructureError
 from rollouts.providers.exception_watch import ExceptionWatch
-from rollouts.providers.openenv.config import OpenEnvConfig
+from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.observations import tool_output
 from rollouts.providers.openenv.session import Refusal, Session
 from rollouts.providers.tool_loop import ToolResult
@@ -22,7 +22,7 @@ class Rejected(Exception):
 
 class Episode:
     def __init__(
-        self, config: OpenEnvConfig, session: Session, first: dict[str, Any], exceptions: ExceptionWatch
+        self, config: OpenEnvSettings, session: Session, first: dict[str, Any], exceptions: ExceptionWatch
     ) -> None:
         self._config, self._session, self._exceptions = config, session, exceptions
         self._rewards: list[float] = []

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollouts.errors import CoppiceError
 from rollouts.prompts.templates import PROMPT_COLUMNS, opening_messages, render
-from rollouts.providers.openenv.config import OpenEnvConfig
+from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.redaction import shortened
 from rollouts.types import Message, Task
 
@@ -13,7 +13,7 @@ EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 def opening(
-    config: OpenEnvConfig, task: Task, observation: dict[str, Any], instructions: str | None
+    config: OpenEnvSettings, task: Task, observation: dict[str, Any], instructions: str | None
 ) -> list[Message]:
     """The environment's prompt, then what `reset` gave. Failing both, the row's own conversation."""
     messages = [*task.messages, *as_messages(config, observation)]
@@ -29,7 +29,7 @@ def opening(
     return _alternating(messages)
 
 
-def following(config: OpenEnvConfig, observation: dict[str, Any]) -> list[Message]:
+def following(config: OpenEnvSettings, observation: dict[str, Any]) -> list[Message]:
     """What a step adds. An observation that repeats the whole conversation adds only what is new."""
     messages = as_messages(config, observation)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
@@ -37,7 +37,7 @@ def following(config: OpenEnvConfig, observation: dict[str, Any]) -> list[Messag
     return [{**message, "content": shortened(message["content"], config.max_result_chars)} for message in new]
 
 
-def as_messages(config: OpenEnvConfig, observation: dict[str, Any]) -> list[Message]:
+def as_messages(config: OpenEnvSettings, observation: dict[str, Any]) -> list[Message]:
     value = _shown(config, observation)
     if value in EMPTY:
         return []
@@ -56,7 +56,7 @@ def tool_output(observation: dict[str, Any]) -> str:
     return _text(result)
 
 
-def _shown(config: OpenEnvConfig, observation: dict[str, Any]) -> Any:
+def _shown(config: OpenEnvSettings, observation: dict[str, Any]) -> Any:
     if config.observation_template:
         try:
             return render(config.observation_template, observation)

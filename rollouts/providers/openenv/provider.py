@@ -1,18 +1,20 @@
 """Plays tasks against an OpenEnv server, with one session for each rollout."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
 from rollouts.errors import ContextFull, CoppiceError, InfrastructureError
 from rollouts.policy import Policy
-from rollouts.providers.base import Provider
+from rollouts.providers.base import Provider, Resources
 from rollouts.providers.exception_watch import ExceptionWatch
 from rollouts.providers.openenv.actions import ActionFormat, takes_tool_calls
-from rollouts.providers.openenv.config import OpenEnvConfig
+from rollouts.providers.openenv.client import OpenEnvClient, ServerFull, open_client
+from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.episode import Episode, Rejected
 from rollouts.providers.openenv.observations import as_messages, following, opening
 from rollouts.providers.openenv.seeds import seed_in, seed_rows
-from rollouts.providers.openenv.server import Server, ServerFull
 from rollouts.providers.openenv.session import Refusal
 from rollouts.providers.tool_loop import converse
 from rollouts.redaction import shortened
@@ -21,13 +23,19 @@ from rollouts.types import Message, Outcome, Row, Task
 CHECK_PATIENCE_SECONDS = 2
 
 
+@asynccontextmanager
+async def open_openenv(config: OpenEnvSettings, resources: Resources) -> AsyncIterator[Provider]:
+    async with open_client(config, resources) as client:
+        yield OpenEnv(config, client, await client.request("schema"), ExceptionWatch(resources.notify))
+
+
 class OpenEnv(Provider):
     def __init__(
-        self, config: OpenEnvConfig, server: Server, schemas: Any, exceptions: ExceptionWatch
+        self, config: OpenEnvSettings, client: OpenEnvClient, schemas: Any, exceptions: ExceptionWatch
     ) -> None:
         if not isinstance(schemas, dict) or not isinstance(action := schemas.get("action"), dict):
             raise CoppiceError(f"{config.url}/schema describes no action. Is it an OpenEnv server?")
-        self._config, self._server, self._exceptions = config, server, exceptions
+        self._config, self._client, self._exceptions = config, client, exceptions
         uses_tools = takes_tool_calls(action) if config.mode == "auto" else config.mode == "mcp"
         self._actions = None if uses_tools else ActionFormat(config, action)
 
@@ -35,7 +43,7 @@ class OpenEnv(Provider):
         config = self._config
         arguments = {**config.reset, **task.row}
         arguments["seed"] = seed_in(arguments, task.seed)
-        async with self._server.episode(arguments, config.capacity_timeout) as (session, first):
+        async with self._client.episode(arguments, config.capacity_timeout) as (session, first):
             episode = Episode(config, session, first, self._exceptions)
             if episode.done:
                 raise InfrastructureError("The OpenEnv server's episode was over as soon as it was reset.")
@@ -81,8 +89,8 @@ class OpenEnv(Provider):
             return seed_rows(limit, held_out=held_out)
         if not (split := config.eval_split if held_out else config.split):
             return []
-        name = (await self._server.request("list_environments"))[0]
-        count = (await self._server.request(f"{name}/num_tasks", {"split": split}))["num_tasks"]
+        name = (await self._client.request("list_environments"))[0]
+        count = (await self._client.request(f"{name}/num_tasks", {"split": split}))["num_tasks"]
         taken = min(count, limit)  # Spread out, since splits are often sorted.
         return [{"split": split, "index": place * count // taken} for place in range(taken)]
 
@@ -91,7 +99,7 @@ class OpenEnv(Provider):
         arguments = {**self._config.reset, **(rows[0] if rows else {})}
         arguments["seed"] = seed_in(arguments, 0)
         try:
-            async with self._server.episode(arguments, CHECK_PATIENCE_SECONDS) as (session, first):
+            async with self._client.episode(arguments, CHECK_PATIENCE_SECONDS) as (session, first):
                 episode = Episode(self._config, session, first, self._exceptions)
                 shown = as_messages(self._config, episode.observation)
                 found = await self._describe(episode)

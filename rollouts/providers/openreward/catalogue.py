@@ -6,7 +6,7 @@ from urllib.parse import quote
 from rollouts.errors import CoppiceError
 from rollouts.providers.openreward import wire
 from rollouts.providers.openreward.client import Client, Refused
-from rollouts.providers.openreward.config import OpenRewardConfig
+from rollouts.providers.openreward.config import OpenRewardSettings
 from rollouts.types import Row
 
 PAGE = 256
@@ -47,7 +47,7 @@ class Catalogue:
         return rows
 
 
-async def discover(client: Client, config: OpenRewardConfig) -> Catalogue:
+async def discover(client: Client, config: OpenRewardSettings) -> Catalogue:
     names = await client.read(wire.NAMES, "GET", "/list_environments")
     matching = [name for name in names if name.lower() == (config.environment or name).lower()]
     if len(matching) != 1:

@@ -1,16 +1,13 @@
 """The settings of the `openreward` provider."""
 
-from contextlib import AbstractAsyncContextManager
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from rollouts.providers.base import Provider, ProviderSettings, Resources
+from rollouts.providers.base import ProviderSettings
 
 
-class OpenRewardConfig(ProviderSettings):
-    """A server of the Open Reward Standard gives the tasks, the prompt, the tools and the reward."""
-
+class OpenRewardSettings(ProviderSettings):
     kind: Literal["openreward"] = "openreward"
     needs_prompt: ClassVar[bool] = False
     url: str = Field(pattern=r"^https?://\S+$")
@@ -45,8 +42,3 @@ class OpenRewardConfig(ProviderSettings):
     @property
     def has_reward(self) -> bool:
         return True
-
-    def open(self, resources: Resources) -> AbstractAsyncContextManager[Provider]:
-        from rollouts.providers.openreward.provider import open_openreward  # Only a job needs aiohttp.
-
-        return open_openreward(self, resources)

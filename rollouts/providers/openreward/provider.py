@@ -13,7 +13,7 @@ from rollouts.providers.base import Provider, Resources
 from rollouts.providers.exception_watch import ExceptionWatch
 from rollouts.providers.openreward.catalogue import Catalogue, discover
 from rollouts.providers.openreward.client import Client
-from rollouts.providers.openreward.config import OpenRewardConfig
+from rollouts.providers.openreward.config import OpenRewardSettings
 from rollouts.providers.openreward.events import ToolRaised
 from rollouts.providers.openreward.session import Session
 from rollouts.providers.tool_loop import ToolResult, converse
@@ -21,7 +21,7 @@ from rollouts.types import Outcome, Row, Task, ToolCall
 
 
 @asynccontextmanager
-async def open_openreward(config: OpenRewardConfig, resources: Resources) -> AsyncIterator[Provider]:
+async def open_openreward(config: OpenRewardSettings, resources: Resources) -> AsyncIterator[Provider]:
     secrets = resources.secrets
     for name in filter(None, [config.api_key_secret, *config.session_secrets]):
         if name not in secrets:
@@ -40,7 +40,7 @@ async def open_openreward(config: OpenRewardConfig, resources: Resources) -> Asy
 class OpenReward(Provider):
     def __init__(
         self,
-        config: OpenRewardConfig,
+        config: OpenRewardSettings,
         catalogue: Catalogue,
         secrets: Mapping[str, str],
         exceptions: ExceptionWatch,

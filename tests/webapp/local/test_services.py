@@ -212,8 +212,8 @@ def test_a_failed_start_quotes_the_log_and_stops_the_rest(used_home, monkeypatch
 
 def test_a_server_that_never_answers_is_stopped_at_the_deadline(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "START_SECONDS", 0.3)
-    silent = server.Server("Silent", tmp_path, tmp_path / "pid", (), ())
-    launch = server.Launch(["/bin/sh", "-c", "echo $$; exec sleep 60"])
+    silent = server.LocalServer("Silent", tmp_path, tmp_path / "pid", (), ())
+    launch = server.ServerCommand(["/bin/sh", "-c", "echo $$; exec sleep 60"])
     log = tmp_path / "silent.log"
     with pytest.raises(CoppiceError, match="did not answer"):
         silent.running(lambda port: launch, lambda port: False, Account.current(), log, None).__enter__()

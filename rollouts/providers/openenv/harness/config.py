@@ -1,21 +1,17 @@
 """Settings for an OpenEnv session factory."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollouts.providers.base import Provider, ProviderSettings, Resources
+from rollouts.providers.base import ProviderSettings
 from rollouts.providers.openenv.seeds import MAX_TASKS
 from rollouts.sandbox.config import Exposure, HostPath, PythonCode, top_level_names
 
 NAME_OR_PATH = r"^([\w.]+:[\w.]+|\w+)$"
 
 
-class HarnessConfig(Exposure, ProviderSettings):
-    """An OpenEnv session factory: the model calls a session's tools, or the session runs an agent."""
-
+class HarnessSettings(Exposure, ProviderSettings):
     kind: Literal["openenv_harness"] = "openenv_harness"
     needs_prompt: ClassVar[bool] = False
 
@@ -75,11 +71,3 @@ class HarnessConfig(Exposure, ProviderSettings):
     @property
     def has_reward(self) -> bool:
         return True
-
-    @asynccontextmanager
-    async def open(self, resources: Resources) -> AsyncIterator[Provider]:
-        from rollouts.providers.openenv.harness.interpreter import Interpreter
-        from rollouts.providers.openenv.harness.provider import Harness
-
-        async with Interpreter(self, resources) as interpreter:
-            yield Harness(self, interpreter, resources.gateway)

@@ -4,6 +4,8 @@ import functools
 import json
 import uuid
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +13,10 @@ from rollouts.chat.history import Exchange
 from rollouts.errors import ContextFull, CoppiceError, InfrastructureError
 from rollouts.policy import Policy, answering_exchange, exchanges_of
 from rollouts.providers.agent_ending import raise_if_refused, stop_reason_of
-from rollouts.providers.base import Provider
-from rollouts.providers.openenv.harness.config import HarnessConfig
+from rollouts.providers.base import Provider, Resources
+from rollouts.providers.openenv.harness.config import HarnessSettings
+from rollouts.providers.openenv.harness.fork_server import ForkServer
 from rollouts.providers.openenv.harness.guest.host import OVERRUN_SECONDS
-from rollouts.providers.openenv.harness.interpreter import Interpreter
 from rollouts.providers.openenv.seeds import seed_in, seed_rows
 from rollouts.providers.tool_loop import ToolResult, converse
 from rollouts.sandbox.program import Process
@@ -24,12 +26,18 @@ if TYPE_CHECKING:
     from rollouts.gateway.server import Gateway
 
 
+@asynccontextmanager
+async def open_harness(config: HarnessSettings, resources: Resources) -> AsyncIterator[Provider]:
+    async with ForkServer(config, resources) as fork_server:
+        yield Harness(config, fork_server, resources.gateway)
+
+
 class Harness(Provider):
-    def __init__(self, config: HarnessConfig, interpreter: Interpreter, gateway: "Gateway") -> None:
-        self._config, self._interpreter, self._gateway = config, interpreter, gateway
+    def __init__(self, config: HarnessSettings, fork_server: ForkServer, gateway: "Gateway") -> None:
+        self._config, self._fork_server, self._gateway = config, fork_server, gateway
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
-        async with self._interpreter.process() as process:
+        async with self._fork_server.process() as process:
             if self._config.mode == "loop_owning":
                 outcome = await self._wait_for_agent(process, task, policy)
             else:
@@ -46,8 +54,8 @@ class Harness(Provider):
 
     async def check(self) -> str:
         """Makes no session: that takes a task, and may start an agent or rent a machine."""
-        hooks = ", ".join(self._interpreter.hooks) or "none"
-        return f"The factory loads, {self._interpreter.sandbox.describe()}. Its hooks are: {hooks}."
+        hooks = ", ".join(self._fork_server.hooks) or "none"
+        return f"The factory loads, {self._fork_server.sandbox.describe()}. Its hooks are: {hooks}."
 
     async def _create(self, process: Process, task: Task, gateway: dict[str, str]) -> None:
         given: Any = {**task.row, "messages": task.messages} if task.messages else task.row
@@ -95,7 +103,7 @@ class Harness(Provider):
         seconds = self._config.agent_timeout
         # Access ends before verifying, so an agent that is still at work can get no further.
         async with self._gateway.access(policy) as access:
-            url = f"{self._interpreter.origin or access.origin}{access.path}/v1"
+            url = f"{self._fork_server.origin or access.origin}{access.path}/v1"
             await self._create(process, task, {"base_url": url, "api_key": access.key, "model": access.model})
             request = {"method": "wait", "arguments": {"seconds": seconds}}
             try:
@@ -111,7 +119,7 @@ class Harness(Provider):
     async def _choose_calls(self, process: Process, policy: Policy) -> Exchange | None:
         """Applies the hook `train_call`, and gives the exchange that then holds the answer."""
         exchanges = exchanges_of(policy)
-        if "train_call" in self._interpreter.hooks:
+        if "train_call" in self._fork_server.hooks:
             for index, exchange in enumerate(exchanges):
                 exchange.call.trained &= await process.ask("train_call", call=_call_view(index, exchange))
         return _main_exchange(exchanges)
@@ -132,7 +140,7 @@ class Harness(Provider):
             "exit_code": outcome.info.get("exit_code"),
         }
         reward = verdict["env_reward"]
-        if "reward" in self._interpreter.hooks:
+        if "reward" in self._fork_server.hooks:
             context = {"task": task.row | task.hidden, "messages": outcome.messages}
             reward = await process.ask(
                 "reward", outcome={**facts, **context, "stop_reason": outcome.stop_reason}

@@ -11,7 +11,7 @@ import aiohttp
 
 from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.providers.base import Resources
-from rollouts.providers.openenv.config import OpenEnvConfig
+from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.session import Refusal, Session
 from rollouts.redaction import shortened
 
@@ -24,9 +24,9 @@ class ServerFull(InfrastructureError):
     """No session came free in time."""
 
 
-class Server:
+class OpenEnvClient:
     def __init__(
-        self, config: OpenEnvConfig, http: aiohttp.ClientSession, notify: Callable[[str], Awaitable[None]]
+        self, config: OpenEnvSettings, http: aiohttp.ClientSession, notify: Callable[[str], Awaitable[None]]
     ) -> None:
         self._config, self._http, self._notify = config, http, notify
         # Made once the server names its capacity, so that our rollouts queue here and do not poll it.
@@ -106,7 +106,7 @@ class Server:
 
 
 @asynccontextmanager
-async def open_server(config: OpenEnvConfig, resources: Resources) -> AsyncIterator[Server]:
+async def open_client(config: OpenEnvSettings, resources: Resources) -> AsyncIterator[OpenEnvClient]:
     key = resources.secrets.get(config.api_key_secret or "", "").strip()
     if config.api_key_secret and not key:
         raise CoppiceError(f"The OpenEnv server needs the environment's secret {config.api_key_secret}.")
@@ -115,4 +115,4 @@ async def open_server(config: OpenEnvConfig, resources: Resources) -> AsyncItera
         headers={"Authorization": f"Bearer {key}"} if key else None,
         timeout=aiohttp.ClientTimeout(),
     ) as http:
-        yield Server(config, http, resources.notify)
+        yield OpenEnvClient(config, http, resources.notify)

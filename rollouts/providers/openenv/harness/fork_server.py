@@ -12,7 +12,7 @@ from typing import Self
 import rollouts
 from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.providers.base import Resources
-from rollouts.providers.openenv.harness.config import HarnessConfig
+from rollouts.providers.openenv.harness.config import HarnessSettings
 from rollouts.providers.openenv.harness.guest import server
 from rollouts.redaction import Redactor
 from rollouts.sandbox.config import SandboxSettings
@@ -25,13 +25,13 @@ from rollouts.sandbox.workspace import GATEWAY_ORIGIN, Sandbox
 NO_TELEMETRY = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
-class Interpreter:
+class ForkServer:
     hooks: list[str]
     """Those that the user's code defines."""
     origin: str | None
     """Where an isolated agent reaches the gateway."""
 
-    def __init__(self, config: HarnessConfig, resources: Resources) -> None:
+    def __init__(self, config: HarnessSettings, resources: Resources) -> None:
         self._config, self._resources = config, resources
         self._running = contextlib.AsyncExitStack()
         self._forking = asyncio.Lock()
@@ -127,7 +127,7 @@ class Interpreter:
         return Process(reader, writer, self._config.timeout)
 
 
-async def _sandbox(config: HarnessConfig, resources: Resources) -> Sandbox:
+async def _sandbox(config: HarnessSettings, resources: Resources) -> Sandbox:
     if config.mode == "white_box" and not config.isolate:
         return Sandbox(await find_interpreter(config.python), isolation=None)
     mounts = [*config.mounts, *config.python_path]
