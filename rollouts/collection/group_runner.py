@@ -1,7 +1,7 @@
 """Plays and scores one group. Training and evaluation both come through here."""
 
 import asyncio
-import random
+import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,6 +20,7 @@ from rollouts.redaction import Redactor
 from rollouts.rewards.base import Assignment
 from rollouts.rewards.scorer import Scorer, open_scorer
 from rollouts.runtime.progress import awaiting
+from rollouts.runtime.retries import retried
 from rollouts.types import Group, Outcome, Rollout, StopReason, Task
 
 MAX_PAUSE_SECONDS = 60
@@ -70,18 +71,22 @@ class GroupRunner:
         return playing
 
     async def _retrying(self, task: Task, sampler: Sampler, seed: int) -> Rollout:
-        for retry in range(self.spec.retries + 1):
-            if retry:  # Jittered, so that a server which comes back is not met by every rollout at once.
-                pause = min(MAX_PAUSE_SECONDS, self.spec.retry_seconds * 2 ** (retry - 1))
-                await asyncio.sleep(pause * random.uniform(1, 1.25))
+        spec, retries = self.spec, itertools.count()
+
+        @retried(
+            _is_fault, attempts=spec.retries + 1, pause=spec.retry_seconds, longest_pause=MAX_PAUSE_SECONDS
+        )
+        async def play() -> Rollout:
+            retry = next(retries)
             policy = Policy(
-                sampler, derive_seed(seed, retry) if retry else seed, self._redact, self.spec.train_calls
+                sampler, derive_seed(seed, retry) if retry else seed, self._redact, spec.train_calls
             )
             async with self._slots:
                 rollout = await self._attempt(task, policy)
             rollout.retries = retry
-            if rollout.stop_reason != "error":  # A deadline that was missed once is not waited for again.
-                break
+            return rollout
+
+        rollout = await play()
         self._faults.observe(
             self._redact(rollout.error) if rollout.stop_reason in ("error", "timeout") else None
         )
@@ -127,6 +132,11 @@ class GroupRunner:
             error=redact(rollout.error),
             scores=scores,
         )
+
+
+def _is_fault(outcome: object) -> bool:
+    """A timeout is none: a deadline that was missed once is not waited for again."""
+    return isinstance(outcome, Rollout) and outcome.stop_reason == "error"
 
 
 @asynccontextmanager

@@ -13,6 +13,7 @@ from rollouts.prompts.templates import render
 from rollouts.redaction import shortened
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import Judge
+from rollouts.runtime.retries import raises, retried
 from rollouts.types import Rollout, Score
 
 INSTRUCTIONS = (
@@ -21,7 +22,11 @@ INSTRUCTIONS = (
     "'Score: 7', on a scale from 0 to 10.\n\nRubric:\n"
 )
 _SCORE = re.compile(r"score\W{0,6}?(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?", re.IGNORECASE)
-RETRY_PAUSES = (0.5, 2, 8)
+ATTEMPTS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 4, 1.5, 8
+
+
+class JudgeUnavailable(InfrastructureError):
+    """It may well answer in a moment."""
 
 
 @asynccontextmanager
@@ -71,20 +76,25 @@ class JudgeReward:
             "temperature": 0,
             "max_tokens": config.max_tokens,
         }
-        for pause in (*RETRY_PAUSES, None):
-            try:
-                response = await self._client.post(self._url, content=json.dumps(body))
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                failure = f"The judge could not be reached: {error!r}"
-            else:
-                if response.is_success:
-                    return _read(response)
-                failure = f"The judge answered {response.status_code}: {shortened(response.text, 500)}"
-                if response.status_code < 500 and response.status_code not in (408, 429):
-                    break
-            if pause:
-                await asyncio.sleep(pause)
-        raise InfrastructureError(failure)
+        patiently = retried(
+            raises(JudgeUnavailable),
+            attempts=ATTEMPTS,
+            pause=FIRST_PAUSE_SECONDS,
+            longest_pause=LONGEST_PAUSE_SECONDS,
+        )
+        return _read(await patiently(self._post)(json.dumps(body)))
+
+    async def _post(self, body: str) -> httpx.Response:
+        try:
+            response = await self._client.post(self._url, content=body)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise JudgeUnavailable(f"The judge could not be reached: {error!r}") from None
+        if response.is_success:
+            return response
+        may_pass = response.status_code >= 500 or response.status_code in (408, 429)
+        raise (JudgeUnavailable if may_pass else InfrastructureError)(
+            f"The judge answered {response.status_code}: {shortened(response.text, 500)}"
+        )
 
 
 def _read(response: httpx.Response) -> tuple[str, str]:

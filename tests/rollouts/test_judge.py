@@ -11,7 +11,8 @@ from tests.support.scripted import play
 @pytest.fixture
 def server(monkeypatch):
     """Gives its `answers` in turn: a status, a verdict, or None for silence."""
-    monkeypatch.setattr("rollouts.rewards.judge.RETRY_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr("rollouts.rewards.judge.ATTEMPTS", 3)
+    monkeypatch.setattr("rollouts.rewards.judge.FIRST_PAUSE_SECONDS", 0.01)
     over = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):

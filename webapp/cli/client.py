@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from rollouts.errors import CoppiceError
+from rollouts.runtime.retries import raises, retried
 from webapp.home import instance_home
 from webapp.local.locks import running_url
 from webapp.local.support import tell
@@ -64,18 +65,12 @@ class Client:
 
     def _send(self, method: str, path: str, *, stream: bool = False, **options: Any) -> httpx.Response:
         """Waits for as long as a 429 asks. Such a request was not acted on, so any may be sent again."""
-        deadline = time.monotonic() + RATE_LIMIT_SECONDS
-        while True:
-            response = self._http.send(self._http.build_request(method, path, **options), stream=stream)
-            if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
-                return response
-            asked = response.headers.get("Retry-After", "")
-            seconds = max(1, int(asked[:9])) if asked.isdecimal() else 5
-            if time.monotonic() + seconds > deadline:
-                return response
-            response.close()
-            tell(f"The server limits the rate of requests. Waiting {seconds} s.")
-            time.sleep(seconds)
+
+        @retried(_is_throttled, pause=_asked_seconds, seconds=RATE_LIMIT_SECONDS, before_pause=_announce_wait)
+        def send() -> httpx.Response:
+            return self._http.send(self._http.build_request(method, path, **options), stream=stream)
+
+        return send()
 
     def each(self, path: str, **filters: Any) -> Iterator[Any]:
         """A list's results, page by page. Only the query of `next` is used: a proxy may hide the true address."""
@@ -116,6 +111,20 @@ class Client:
             )
 
 
+def _is_throttled(outcome: object) -> bool:
+    return isinstance(outcome, httpx.Response) and outcome.status_code == httpx.codes.TOO_MANY_REQUESTS
+
+
+def _asked_seconds(response: httpx.Response) -> int:
+    asked = response.headers.get("Retry-After", "")
+    return max(1, int(asked[:9])) if asked.isdecimal() else 5
+
+
+def _announce_wait(response: httpx.Response, seconds: float) -> None:
+    response.close()
+    tell(f"The server limits the rate of requests. Waiting {seconds:g} s.")
+
+
 def _check(response: httpx.Response) -> None:
     if response.status_code in (502, 503, 504):
         raise Unreachable(str(Refused(response)))
@@ -125,14 +134,10 @@ def _check(response: httpx.Response) -> None:
 
 def patiently(ask: Callable[..., T], *arguments: Any, **options: Any) -> T:
     """Outlasts a restart of the server. Only for requests that are safe to repeat."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while True:
-        try:
-            return ask(*arguments, **options)
-        except Unreachable as error:
-            if time.monotonic() > deadline:
-                raise Unreachable(f"{error}\nIt was tried for {PATIENCE_SECONDS} s.") from None
-        time.sleep(1)
+    try:
+        return retried(raises(Unreachable), pause=1, seconds=PATIENCE_SECONDS)(ask)(*arguments, **options)
+    except Unreachable as error:
+        raise Unreachable(f"{error}\nIt was tried for {PATIENCE_SECONDS} s.") from None
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 import asyncio
 import functools
-import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 from django.db import connection
 
+from rollouts.runtime.retries import retried
 from webapp.jobs.timing import LEASE
 from webapp.jobs.transactions import OUTAGES, CommitUnknown
 
@@ -30,16 +30,16 @@ def in_database_thread(function: Callable[P, R]) -> Callable[P, Coroutine[Any, A
 def patiently(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
     """Also rides out an outage, for as long as a lease lasts. It may write in one `bounded_transaction` at most."""
 
-    @functools.wraps(function)
+    @retried(_may_repeat, pause=RETRY_SECONDS, seconds=LEASE.total_seconds())
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        deadline = time.monotonic() + LEASE.total_seconds()
-        while True:
-            try:
-                return function(*args, **kwargs)
-            except OUTAGES as error:
-                connection.close()
-                if isinstance(error, CommitUnknown) or time.monotonic() > deadline:
-                    raise
-            time.sleep(RETRY_SECONDS)
+        try:
+            return function(*args, **kwargs)
+        except OUTAGES:
+            connection.close()
+            raise
 
     return in_database_thread(call)
+
+
+def _may_repeat(outcome: object) -> bool:
+    return isinstance(outcome, OUTAGES) and not isinstance(outcome, CommitUnknown)

@@ -14,6 +14,7 @@ from rollouts.engines.vllm.supervisor import ServerSupervisor
 from rollouts.engines.vllm.updates import check_present
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
+from rollouts.runtime.retries import raises, retried
 from rollouts.types import Call
 
 MAX_ATTEMPTS = 10
@@ -56,16 +57,17 @@ class VllmEngine:
         await asyncio.gather(*(supervisor.release() for supervisor in self._supervisors))
 
     async def generate(self, request: Request) -> Call:
-        for _ in range(MAX_ATTEMPTS):
+        @retried(raises(ServerLost), attempts=MAX_ATTEMPTS, pause=RETRY_SECONDS)
+        async def sample() -> Call:
             async with self._queue:
                 supervisor = await self._until(self._least_loaded)
-            try:
-                with self._busy():
-                    return await supervisor.sample(request)
-            except ServerLost as loss:
-                cause = str(loss)
-            await asyncio.sleep(RETRY_SECONDS)
-        raise CoppiceError(f"vLLM failed one call {MAX_ATTEMPTS} times. At the last, {cause}")
+            with self._busy():
+                return await supervisor.sample(request)
+
+        try:
+            return await sample()
+        except ServerLost as loss:
+            raise CoppiceError(f"vLLM failed one call {MAX_ATTEMPTS} times. At the last, {loss}") from None
 
     async def load(self, weights: Weights) -> None:
         async with self._loading:

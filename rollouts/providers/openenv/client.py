@@ -1,7 +1,6 @@
 """Reaches an OpenEnv server, and shares out its sessions."""
 
 import asyncio
-import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -14,10 +13,11 @@ from rollouts.providers.base import Resources
 from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.session import Refusal, Session
 from rollouts.redaction import shortened
+from rollouts.runtime.retries import retried
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 CLOSE_SECONDS = 2
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.02, 2.0
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.01, 1.5
 
 
 class ServerFull(InfrastructureError):
@@ -54,30 +54,32 @@ class OpenEnvClient:
         self, arguments: dict[str, Any], patience: float
     ) -> AsyncIterator[tuple[Session, dict[str, Any]]]:
         """A session that was reset with `arguments`, and its answer. A full server gets `patience` seconds."""
+        is_seated, deadline = False, time.monotonic() + patience
+
+        def may_wait(outcome: object) -> bool:
+            return isinstance(outcome, ServerFull) and time.monotonic() < deadline
+
+        @retried(may_wait, pause=FIRST_PAUSE_SECONDS, longest_pause=LONGEST_PAUSE_SECONDS)
+        async def begin(stack: AsyncExitStack) -> tuple[Session, dict[str, Any]]:
+            nonlocal is_seated, deadline
+            if self._seats and not is_seated:
+                # Only the rollout's own deadline bounds this wait, since those ahead are making progress.
+                await stack.enter_async_context(self._seats)
+                is_seated, deadline = True, time.monotonic() + patience
+            async with AsyncExitStack() as attempt:
+                session = await attempt.enter_async_context(await self._connect())
+                try:
+                    first = await session.ask("reset", arguments)
+                except Refusal as refusal:
+                    if refusal.code != "CAPACITY_REACHED":
+                        raise
+                    await self._learn_capacity(refusal.details.get("max_sessions"))
+                    raise ServerFull(f"The OpenEnv server had no free session for {patience:g} s.") from None
+                stack.push_async_exit(attempt.pop_all())
+                return session, first
+
         async with AsyncExitStack() as stack:
-            seated = False
-            deadline, pause = time.monotonic() + patience, FIRST_PAUSE_SECONDS
-            while True:
-                if self._seats and not seated:
-                    # Only the rollout's own deadline bounds this wait, since those ahead are making progress.
-                    await stack.enter_async_context(self._seats)
-                    seated, deadline = True, time.monotonic() + patience
-                async with AsyncExitStack() as attempt:
-                    session = await attempt.enter_async_context(await self._connect())
-                    try:
-                        first = await session.ask("reset", arguments)
-                    except Refusal as refusal:
-                        if refusal.code != "CAPACITY_REACHED":
-                            raise
-                        await self._learn_capacity(refusal.details.get("max_sessions"))
-                    else:
-                        stack.push_async_exit(attempt.pop_all())
-                        break
-                if time.monotonic() > deadline:
-                    raise ServerFull(f"The OpenEnv server had no free session for {patience:g} s.")
-                await asyncio.sleep(pause * random.uniform(0.5, 1))
-                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
-            yield session, first
+            yield await begin(stack)
 
     async def _learn_capacity(self, capacity: Any) -> None:
         if self._seats is None and isinstance(capacity, int) and capacity > 0:

@@ -55,13 +55,13 @@ def test_nothing_is_refused_while_the_broker_is_down(two_a_minute, broker_down, 
 
 def test_the_command_line_waits_and_sends_again(server, two_a_minute, owner, monkeypatch, tmp_path):
     class Clock:
-        monotonic, waits = cli.time.monotonic, []
+        waits = []
 
         def sleep(self, seconds):
             self.waits.append(seconds)
             end_the_minute()
 
-    monkeypatch.setattr(cli, "time", Clock())
+    monkeypatch.setattr("tenacity.nap.time", Clock())
     (file := tmp_path / "rows.csv").write_text("text\none\ntwo\n")
     with closing(cli.Client(f"http://{server}", create_token(owner, "cli")[1], use_proxy=False)) as client:
         uploads = [client.upload(file, "rows", None) for _ in range(4)]

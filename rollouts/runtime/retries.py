@@ -1,0 +1,54 @@
+"""The one way to try something again."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tenacity
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def retried(
+    when: Callable[[Any], object],
+    *,
+    pause: float | Callable[[Any], float],
+    longest_pause: float = 0,
+    attempts: float = math.inf,
+    seconds: float = math.inf,
+    before_pause: Callable[[Any, float], object] = lambda *_: None,
+) -> Callable[[F], F]:
+    """Calls a function, plain or async, again for as long as `when` holds for its outcome: its result or its error.
+
+    The pause doubles up to `longest_pause`, or is what a function makes of the outcome. Once `attempts` or `seconds`
+    are used up, the last outcome stands.
+    """
+
+    def outcome(state: Any) -> Any:
+        return state.outcome.exception() or state.outcome.result()
+
+    def wait(state: tenacity.RetryCallState) -> float:
+        if callable(pause):
+            return pause(outcome(state))
+        doubled = min(pause * 2.0 ** min(state.attempt_number - 1, 64), longest_pause or pause)
+        return doubled * random.uniform(
+            1, 1.25
+        )  # So that a server which comes back is not met by all at once.
+
+    def stop(state: Any) -> bool:
+        return bool(
+            state.attempt_number >= attempts or state.seconds_since_start + state.upcoming_sleep > seconds
+        )
+
+    return tenacity.retry(  # type: ignore[return-value]
+        retry=lambda state: bool(when(outcome(state))),
+        wait=wait,
+        stop=stop,
+        before_sleep=lambda state: before_pause(outcome(state), state.upcoming_sleep),  # type: ignore[arg-type]
+        retry_error_callback=lambda state: state.outcome.result(),  # type: ignore[union-attr]
+    )
+
+
+def raises(*errors: type[Exception]) -> Callable[[Any], bool]:
+    return lambda outcome: isinstance(outcome, errors)
