@@ -39,7 +39,7 @@ def make_batch(groups: Sequence[Group], config: RunConfig) -> Batch:
     traces_dropped = sum(_leave_out_calls(rollout, config) for rollout in rollouts)
     counted = [(rollout, tokens) for rollout in rollouts if (tokens := _trained_tokens(rollout))]
     flat = {group.id for group, values in zip(groups, rewards, strict=True) if is_flat(values)}
-    if config.distills:
+    if not config.loss.needs_rewards:
         return Batch(samples_of(counted, config), set(), traces_dropped)
     return Batch(samples_of(counted, config) if len(flat) < len(groups) else [], flat, traces_dropped)
 
@@ -49,7 +49,7 @@ def samples_of(counted: Sequence[tuple[Rollout, int]], config: RunConfig) -> lis
     loss, all_tokens = config.loss, sum(tokens for _, tokens in counted)
     samples = []
     for index, (rollout, tokens) in enumerate(counted):
-        if rollout.advantage or loss.kl_beta or config.distills:  # Else its gradient is exactly zero.
+        if rollout.advantage or loss.kl_beta or not loss.needs_rewards:  # Else its gradient is exactly zero.
             denominator = {
                 "token": all_tokens,
                 "rollout": len(counted) * tokens,
@@ -62,10 +62,8 @@ def samples_of(counted: Sequence[tuple[Rollout, int]], config: RunConfig) -> lis
 
 def _leave_out_calls(rollout: Rollout, config: RunConfig) -> int:
     """Clears `trained` where a call must carry no loss. Returns how many traces were too long."""
-    # Distillation needs no reward, only a rollout that was played to its end.
-    usable = (
-        rollout.stop_reason not in ("error", "timeout") if config.distills else rollout.reward is not None
-    )
+    is_finished = rollout.stop_reason not in ("error", "timeout")
+    usable = rollout.reward is not None if config.loss.needs_rewards else is_finished
     chains = traces(rollout.calls) if usable and not (config.drop_truncated and rollout.truncated) else []
     limit = config.max_trace_tokens
     short = [chain for chain in chains if limit is None or len(rollout.calls[chain[-1]].ids) <= limit]

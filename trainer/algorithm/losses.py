@@ -33,7 +33,7 @@ class Tokens:
     top_logprobs: Tensor
     """[tokens, k]: the sampler's likeliest tokens, in order."""
     rollout_log_ratios: Tensor
-    """The mean log ratio of each token's whole rollout, for `gspo`."""
+    """The mean log ratio of each token's whole rollout, for a loss that `needs_rollout_ratios`."""
     reference_logprobs: Tensor | None = None
     teacher_distributions: Tensor | None = None
 
@@ -72,7 +72,7 @@ def objective(config: Objective, tokens: Tokens) -> Losses:
 @objective.register
 def _clipped(config: Clipped, tokens: Tokens) -> Losses:
     ratio = tokens.ratio
-    if config.name == "gspo":  # The rollout's value, with this token's share of its gradient.
+    if config.needs_rollout_ratios:  # The rollout's value, with this token's share of its gradient.
         ratio = _exp(tokens.rollout_log_ratios + tokens.logprobs - tokens.logprobs.detach())
     capped = ratio.clamp(max=config.delta or math.inf) * tokens.advantages
     clipped = ratio.clamp(1 - config.epsilon_low, 1 + config.epsilon_high) * tokens.advantages

@@ -23,6 +23,21 @@ class Objective(Settings):
         """How many of its likeliest tokens the sampler must record."""
         return 0
 
+    @property
+    def needs_rewards(self) -> bool:
+        """Without them there is no advantage and no flat group, and every finished rollout trains."""
+        return True
+
+    @property
+    def needs_rollout_ratios(self) -> bool:
+        """Whether a token's loss depends on the importance ratio of its whole rollout."""
+        return False
+
+    @property
+    def teacher_model(self) -> str | None:
+        """A model whose distributions it needs."""
+        return None
+
 
 def _with_defaults(data: Any, key: str, fallback: str, defaults: dict[str, dict[str, Any]]) -> Any:
     """Fills in the defaults that depend on another setting, so that a stored run states what it used."""
@@ -54,6 +69,10 @@ class Clipped(Objective):
             "gspo": {"epsilon_low": 3e-4, "epsilon_high": 4e-4},
         }
         return _with_defaults(data, "name", "grpo", defaults)
+
+    @property
+    def needs_rollout_ratios(self) -> bool:
+        return self.name == "gspo"
 
 
 class Cispo(Objective):
@@ -126,6 +145,14 @@ class Distill(Objective):
     """A hub name or folder. It must have the student's tokenizer."""
     beta: float = Field(0.5, ge=0, le=1)
     """Generalised Jensen-Shannon: 0 is forward KL, 1 is reverse KL."""
+
+    @property
+    def needs_rewards(self) -> bool:
+        return False
+
+    @property
+    def teacher_model(self) -> str | None:
+        return self.teacher
 
 
 LossConfig: TypeAlias = Annotated[

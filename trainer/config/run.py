@@ -11,7 +11,7 @@ from rollouts.engines.config import EngineConfig
 from rollouts.errors import InvalidInput
 from rollouts.schema import Settings
 from trainer.config.learner import LearnerConfig
-from trainer.config.loss import Clipped, Distill, Dppo, LossConfig
+from trainer.config.loss import Clipped, Dppo, LossConfig
 
 DEFAULT_STEPS = 40
 MAX_STEPS = 10_000_000
@@ -283,14 +283,14 @@ class RunConfig(ModelSettings):
             "It needs flat_groups: refill.",
         )
         yield (
-            self.group_size == 1 and not self.distills,
+            self.group_size == 1 and loss.needs_rewards,
             "group_size",
             "A group of one has no advantage. Only loss.name: distill can use it.",
         )
         yield (
-            self.flat_groups == "refill" and self.distills,
+            self.flat_groups == "refill" and not loss.needs_rewards,
             "flat_groups",
-            "With loss.name: distill no group is flat, so there is nothing to refill.",
+            f"With loss.name: {loss.name} no group is flat, so there is nothing to refill.",
         )
         yield (
             self.engine.context_length and sampling.max_tokens >= self.engine.context_length,
@@ -349,10 +349,6 @@ class RunConfig(ModelSettings):
             "No process of a sharded learner has a whole model to sample from. It needs placement: separate, "
             "engine.vllm.own_devices or engine.vllm.urls.",
         )
-
-    @property
-    def distills(self) -> bool:
-        return isinstance(self.loss, Distill)
 
     def total_steps(self, tasks: int) -> int | None:
         """None where only the clock ends the run."""

@@ -35,7 +35,7 @@ class StepGradients:
         self._policy = models.policy
         self._dtype: torch.dtype = models.policy.module.dtype
         self._chunk_nodes = max(1, LOGITS_PER_CHUNK[self._policy.device.type] // self._policy.vocabulary)
-        self._by_rollout = config.loss.name == "gspo"
+        self._by_rollout = config.loss.needs_rollout_ratios
         self.sums: dict[str, float] = defaultdict(float)
 
         samples = [sample for pack in packs for sample in pack.samples]

@@ -17,7 +17,6 @@ from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.linear import use_fast_linear
 from rollouts.modeling.loading import load_module, load_tokenizer
 from trainer.config import RunConfig
-from trainer.config.loss import Distill
 from trainer.config.run import LoraConfig, ModelSettings
 from trainer.store.manifest import read_manifest
 
@@ -76,8 +75,7 @@ def load_models(
         policy.module.requires_grad_(True)
         if config.loss.kl_beta:
             models.frozen_copy = load_frozen(base, config.model, config, device)
-    if isinstance(config.loss, Distill):
-        name = config.loss.teacher
+    if name := config.loss.teacher_model:
         folder = model_folder(name, report=report)
         if load_tokenizer(folder, name).get_vocab() != models.tokenizer.get_vocab():
             raise CoppiceError(f"loss.teacher: '{name}' has another tokenizer than '{config.model}'.")

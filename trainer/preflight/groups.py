@@ -48,8 +48,8 @@ def check_rewards(config: RunConfig, groups: Sequence[Group], names: Sequence[st
     flat, truncated = sum(map(is_flat, rewards)), sum(each.truncated for each in played)
     findings = [*_truncation(config, truncated, len(played))]
     summary = f"Rewards differ within {len(groups) - flat} of {counted(len(groups), 'group')}."
-    if config.distills:
-        summary = "Distillation learns from its teacher, so rewards are only watched."
+    if not config.loss.needs_rewards:
+        summary = f"The loss {config.loss.name} needs no rewards, so they are only watched."
     else:
         findings += [*_unscored(played), *_flatness(scored, flat, len(groups))]
         summary = summary if scored else "No rollout could be scored."

@@ -162,7 +162,7 @@ class _Trial:
 
     async def _load_rewards(self) -> None:
         for source in self._sources:
-            if not self._config.distills and not any(each.weight for each in source.spec.rewards):
+            if self._config.loss.needs_rewards and not any(each.weight for each in source.spec.rewards):
                 raise CoppiceError(f"Environment '{source.name}' has no reward with a weight other than 0.")
             async with open_scorer(source.spec.rewards, source.secrets):
                 pass

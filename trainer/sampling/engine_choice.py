@@ -13,7 +13,6 @@ from rollouts.errors import CoppiceError
 from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import is_adapter
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.config.loss import Distill
 from trainer.sampling.memory_split import Needs, learner_needs, server_needs, split_memory
 from trainer.sampling.model_shape import ModelShape, read_shape
 
@@ -95,7 +94,7 @@ def _vllm(
 
 
 def _learner_needs(config: RunConfig, model: ModelShape) -> Needs:
-    teacher = read_shape(model_folder(config.loss.teacher)) if isinstance(config.loss, Distill) else None
+    teacher = read_shape(model_folder(name)) if (name := config.loss.teacher_model) else None
     return learner_needs(config, model, teacher)
 
 

@@ -4,7 +4,6 @@ import os
 import re
 
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.config.loss import Distill
 from webapp.accounts.models import User
 from webapp.environments.hub.imports import HUB_NAME
 from webapp.projects.code import Found, may_write_code, require_code_permission
@@ -21,8 +20,8 @@ def check_run_settings(
     if config.engine.vllm.urls:
         found["config.engine.vllm.urls"] = "A server's URL"
     if isinstance(config, RunConfig):
-        if isinstance(config.loss, Distill):
-            found |= _folder("config.loss.teacher", config.loss.teacher, project_id)
+        if teacher := config.loss.teacher_model:
+            found |= _folder("config.loss.teacher", teacher, project_id)
         found |= {f"config.mirror.{name}": "A mirror" for name, value in config.mirror if value}
     require_code_permission(user, found)
 

@@ -29,7 +29,7 @@ def launch_training(*, name: str, mix: Sequence[MixEntry], config: Any, user: Us
     parsed = parse(RunConfig, config, under="config")
     revisions = [entry.environment.revision for entry in mix]
     for entry, revision in zip(mix, revisions, strict=True):
-        if not parsed.distills and not any(reward["weight"] for reward in revision.spec["rewards"]):
+        if parsed.loss.needs_rewards and not any(reward["weight"] for reward in revision.spec["rewards"]):
             problem = (
                 "It has no reward with a weight other than 0. Only loss.name: distill can train without one."
             )
