@@ -25,3 +25,7 @@ class InfrastructureError(CoppiceError):
 
 class ContextFull(CoppiceError):
     """The conversation leaves the model no room to reply."""
+
+
+class OutOfMemory(CoppiceError):
+    """The model, or a pass through it, does not fit on its device."""

@@ -8,6 +8,10 @@ WINDOW = 64
 MIN_ROLLOUTS = 16
 
 
+class TooManyFaults(CoppiceError):
+    """An environment is past its `max_error_rate`."""
+
+
 class FaultWatch:
     """Watches one environment's latest rollouts, each counted once its retries are over."""
 
@@ -22,7 +26,7 @@ class FaultWatch:
             # The lines after the first are details, such as a log, which differ every time.
             headline, count = Counter(each.partition("\n")[0] for each in errors).most_common(1)[0]
             example = next(each for each in reversed(errors) if each.startswith(headline))
-            raise CoppiceError(
+            raise TooManyFaults(
                 f"Environment '{self._name}' failed in {len(errors)} of its last {len(self._latest)} rollouts, "
                 f"which is above its max_error_rate. The commonest cause ({count} times): {example}"
             )

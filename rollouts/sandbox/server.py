@@ -138,7 +138,7 @@ def load_module(code: str) -> ModuleType:
 
 
 def _die_on_hang_up(connection: socket.socket) -> None:
-    """Our process ids mean nothing outside an isolated sandbox, so a keeper inside does the killing."""
+    """Our process ids mean nothing outside an isolated sandbox, so a supervisor inside does the killing."""
     alive, _held_until_we_exit = os.pipe()
     if os.fork() == 0:
         try:

@@ -53,10 +53,10 @@ async def together(config, resume_from=None, nodes=None):
     finally:
         outcomes = await asyncio.wait_for(asyncio.gather(*served, return_exceptions=True), WAIT_SECONDS)
     assert nodes is not None or not any(outcomes)
-    assert not peers()
+    assert not other_ranks()
 
 
-def peers():
+def other_ranks():
     """Those that this process has started, by rank."""
     children = (each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE)
     return {
@@ -64,10 +64,10 @@ def peers():
     }
 
 
-def kill_during_a_pass(peer, learner):
+def kill_during_a_pass(rank, learner):
     def kill(*_):
         hook.remove()
-        peer.kill()
+        rank.kill()
 
     hook = learner.models.policy.layers[0].register_forward_pre_hook(kill)
 

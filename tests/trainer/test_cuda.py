@@ -24,7 +24,7 @@ from tests.support.ranks import (
     assert_same_steps,
     configured,
     kill_during_a_pass,
-    peers,
+    other_ranks,
     random_samples,
     save,
     together,
@@ -112,7 +112,7 @@ async def test_two_gpus_give_the_gradients_of_one_and_resume_on_one(tiny_model, 
 @pytest.mark.parametrize("learner", [DDP, FSDP])
 async def test_a_killed_peer_leaves_no_gpu_waiting(tiny_model, learner):
     async with together(configured(tiny_model, learner, device="cuda")) as two:
-        kill_during_a_pass(peers()[1], two)
+        kill_during_a_pass(other_ranks()[1], two)
         with pytest.raises(CoppiceError, match="process 1 was killed"):
             await asyncio.wait_for(two.compute_gradients(random_samples(0)), WAIT_SECONDS)
         await asyncio.wait_for(on_device(torch.cuda.synchronize), WAIT_SECONDS)

@@ -24,7 +24,7 @@ from tests.support.ranks import (
     assert_same_steps,
     configured,
     kill_during_a_pass,
-    peers,
+    other_ranks,
     random_samples,
     save,
     step,
@@ -77,13 +77,13 @@ async def test_ddp_on_two_nodes_gives_the_gradients_of_one(tiny_model):
 async def test_ddp_with_lora_and_kl_can_save_after_a_peer_is_killed(tiny_model, tmp_path):
     config, before = configured(tiny_model, DDP, **LORA_WITH_KL), listening(psutil.Process())
     async with alone(config) as one, together(config) as two:
-        opened = (listening(psutil.Process()) | listening(peers()[1])) - before
+        opened = (listening(psutil.Process()) | listening(other_ranks()[1])) - before
         assert {host for host, _ in opened} == {"127.0.0.1"}
         for meant_for_the_leader in (signal.SIGTERM, signal.SIGINT):
-            peers()[1].send_signal(meant_for_the_leader)
+            other_ranks()[1].send_signal(meant_for_the_leader)
         await assert_same_steps(two, one)
 
-        kill_during_a_pass(peers()[1], two)
+        kill_during_a_pass(other_ranks()[1], two)
         with pytest.raises(CoppiceError, match=KILLED):
             await asyncio.wait_for(two.compute_gradients(random_samples(5)), WAIT_SECONDS)
         async with alone(config, await save(two, tmp_path / "saved")) as resumed:
@@ -130,7 +130,7 @@ async def test_fsdp_with_lora_and_kl_resumes_from_one_and_fails_at_once_without_
                 *(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("two", "one"))
             )
 
-            peers()[1].kill()
+            other_ranks()[1].kill()
             for attempt in (two.watch(), save(two, tmp_path / "lost"), two.canary(), two.update(1.0)):
                 with pytest.raises(CoppiceError, match=KILLED):
                     await asyncio.wait_for(attempt, 10)
@@ -156,7 +156,7 @@ async def test_fsdp_in_bfloat16_on_two_nodes_of_two_processes(tiny_model):
     settings = {"lora": {"rank": 1}, "precision": "bfloat16", "loss": {"name": "cispo"}}
     config = configured(tiny_model, {**FSDP, "nodes": 2}, **settings)
     async with alone(config) as one, together(config) as four:
-        assert sorted(peers()) == [1, 2, 3]
+        assert sorted(other_ranks()) == [1, 2, 3]
         await assert_same_steps(four, one, tolerance=0.05)
 
 

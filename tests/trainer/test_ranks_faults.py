@@ -15,9 +15,18 @@ import torch
 
 from rollouts import CoppiceError
 from tests.support.models import save_tiny_model
-from tests.support.ranks import DDP, FSDP, WAIT_SECONDS, configured, peers, random_samples, save, together
+from tests.support.ranks import (
+    DDP,
+    FSDP,
+    WAIT_SECONDS,
+    configured,
+    other_ranks,
+    random_samples,
+    save,
+    together,
+)
 from trainer.learner.checkpoints import read_optimizer
-from trainer.learner.distributed.coordinator import ProcessLost
+from trainer.learner.distributed.rendezvous import ProcessLost
 from trainer.learner.launch import open_learner, serve_node
 
 NODES = {"nodes": 2}
@@ -32,7 +41,7 @@ async def refusal(opening):
     with pytest.raises(CoppiceError) as raised:
         async with asyncio.timeout(2 * WAIT_SECONDS), opening:
             pass
-    assert not peers()
+    assert not other_ranks()
     return str(raised.value)
 
 
@@ -87,7 +96,7 @@ async def test_a_node_without_the_leaders_model_is_named(tmp_path, monkeypatch, 
     async def invite(address):
         monkeypatch.chdir(tmp_path / "node")
         nodes.append(asyncio.create_task(serve_node(address, 1, config)))
-        while not peers():
+        while not other_ranks():
             await asyncio.sleep(0.05)
         monkeypatch.chdir(tmp_path / "leader")
 
@@ -104,15 +113,15 @@ async def test_cancelling_a_node_kills_its_processes(tiny_model):
     async with together(configured(tiny_model, NODES), nodes=nodes) as learner:
         nodes[0].cancel()
         await asyncio.wait(nodes, timeout=WAIT_SECONDS)
-        assert nodes[0].cancelled() and not peers()
+        assert nodes[0].cancelled() and not other_ranks()
         with pytest.raises(CoppiceError, match="Node 1 of the learner was stopped"):
             await learner.compute_gradients(random_samples(0))
 
 
 @pytest.mark.full
-async def test_a_peer_that_freezes_is_given_up(tiny_model, tmp_path, monkeypatch):
+async def test_a_rank_that_freezes_is_given_up(tiny_model, tmp_path, monkeypatch):
     async with together(configured(tiny_model, DDP)) as learner:
-        peers()[1].suspend()
+        other_ranks()[1].suspend()
         monkeypatch.setattr("trainer.learner.distributed.coordinator.SILENCE_SECONDS", 3)
         with pytest.raises(ProcessLost, match="process 1 has been silent"):
             await asyncio.wait_for(learner.compute_gradients(random_samples(0)), WAIT_SECONDS)
@@ -142,7 +151,7 @@ async def test_a_gradient_that_is_not_finite_on_one_rank_changes_no_weight(tiny_
             await learner.update(1.0)
         torch.testing.assert_close(await learner.whole_weights(), before, rtol=0, atol=0)
         assert read_optimizer(await save(learner, tmp_path / "saved")) == {}
-        await learner.compute_gradients(sound)  # Which a peer with spoilt weights would spoil.
+        await learner.compute_gradients(sound)  # Which a rank with spoilt weights would spoil.
         assert math.isfinite((await learner.update(1.0))["grad_norm"])
 
 
@@ -179,5 +188,5 @@ async def test_no_process_outlives_a_killed_leader(tiny_model):
         leader.kill()
     with pytest.raises(CoppiceError, match=r"leader at .* is gone"):
         await asyncio.wait_for(node, WAIT_SECONDS)
-    # The leader's own peer holds the other end of this pipe for as long as it lives.
-    assert await asyncio.wait_for(leader.stdout.read(), WAIT_SECONDS) == b"" and not peers()
+    # The leader's own rank holds the other end of this pipe for as long as it lives.
+    assert await asyncio.wait_for(leader.stdout.read(), WAIT_SECONDS) == b"" and not other_ranks()

@@ -1,4 +1,4 @@
-"""Starts a learner. The job's own process leads it, as rank 0, and the jobs on other nodes only keep peers."""
+"""Starts a learner. The job's own process leads it, as rank 0, and the jobs on other nodes run further ranks."""
 
 import asyncio
 import contextlib
@@ -11,21 +11,16 @@ from rollouts.errors import CoppiceError
 from rollouts.modeling.device import device_kind, divide_cores, on_device
 from rollouts.modeling.files import Report
 from trainer.config import RunConfig
-from trainer.learner.distributed.coordinator import (
-    Coordinator,
-    ProcessLost,
-    conclude_with_loss,
-    describe_failure,
-    error_for,
-)
+from trainer.learner.distributed.coordinator import Coordinator
 from trainer.learner.distributed.node import Node, process_name
 from trainer.learner.distributed.rendezvous import (
     ADDRESS_VARIABLE,
-    GOOD_END,
     JOIN_SECONDS,
     LOAD_SECONDS,
     POLL_SECONDS,
     Brief,
+    LearnerEnded,
+    ProcessLost,
     Rendezvous,
     split_address,
 )
@@ -58,18 +53,19 @@ async def open_learner(
         raise CoppiceError(
             "learner.nodes: nothing here can start the other nodes. Launch the run on the service."
         )
-    team, failure = Coordinator(brief), None
+    coordinator, failure = Coordinator(brief), None
     divide_cores(config.learner.processes)
     try:
+        await coordinator.launch()
         if invite and config.learner.nodes > 1:
-            await invite(team.address)
-        yield Learner(await _lead(team, brief, report), config, team)
+            await invite(coordinator.address)
+        yield Learner(await _lead(coordinator, brief, report), config, coordinator)
     except Exception as error:
         failure = error
         raise
     finally:
         divide_cores(1)
-        await team.close(failure)
+        await coordinator.close(failure)
 
 
 async def serve_node(address: str, node: int, config: RunConfig) -> None:
@@ -85,27 +81,29 @@ async def serve_node(address: str, node: int, config: RunConfig) -> None:
             raise CoppiceError(f"The learner at {address} belongs to another run.")
         if await asyncio.to_thread(rendezvous.count, f"claims/{node}", 1) > 1:
             raise CoppiceError(f"The learner at {address} has a node {node} already.")
-        await _keep_peers(rendezvous, node, brief)
+        await _run_ranks(rendezvous, node, brief)
     except DistError as error:
         raise ProcessLost(f"The learner's leader at {address} is gone.") from error
 
 
-async def _lead(team: Coordinator, brief: Brief, report: Report | None) -> RankWorker:
+async def _lead(coordinator: Coordinator, brief: Brief, report: Report | None) -> RankWorker:
     config = brief.config
-    models = await team.guard(on_device(load_for_rank, brief, 0, report))
+    models = await coordinator.guard(on_device(load_for_rank, brief, 0, report))
     own = await on_device(fingerprint, models)
     if report:
         report("Waiting for the learner's other processes")
-    await team.expect("joined", JOIN_SECONDS, ADVICE if config.learner.nodes > 1 else "")
-    for rank, found in (await team.expect("loaded", LOAD_SECONDS)).items():
+    await coordinator.expect("joined", JOIN_SECONDS, ADVICE if config.learner.nodes > 1 else "")
+    for rank, found in (await coordinator.expect("loaded", LOAD_SECONDS)).items():
         if found != own:
             raise CoppiceError(
                 f"{process_name(rank, config.learner)} has loaded other weights than the leader. "
                 f"Every node needs the same files for '{config.model}', and for any teacher or checkpoint."
             )
-    share = await team.guard(on_device(RankWorker, models, config, brief.resume_from, await team.connect()))
-    await team.expect("prepared", LOAD_SECONDS)
-    return share
+    worker = await coordinator.guard(
+        on_device(RankWorker, models, config, brief.resume_from, await coordinator.connect())
+    )
+    await coordinator.expect("prepared", LOAD_SECONDS)
+    return worker
 
 
 async def _connect(address: str) -> Rendezvous:
@@ -121,26 +119,25 @@ async def _connect(address: str) -> Rendezvous:
     return await asyncio.to_thread(Rendezvous, address)
 
 
-async def _keep_peers(rendezvous: Rendezvous, index: int, brief: Brief) -> None:
+async def _run_ranks(rendezvous: Rendezvous, index: int, brief: Brief) -> None:
     """Returns or raises as the learner ends."""
-    cause, node = f"Node {index} of the learner was stopped.", None
+    cause: Exception = CoppiceError(f"Node {index} of the learner was stopped.")
     await asyncio.to_thread(rendezvous.count, "nodes", 1)
-    try:
-        node = Node(rendezvous.address, index, brief)
-        while not (outcome := await asyncio.to_thread(rendezvous.outcome)):
-            if loss := node.loss():
-                await asyncio.to_thread(conclude_with_loss, rendezvous, loss)
-            await asyncio.sleep(POLL_SECONDS)
-        if outcome != GOOD_END:
-            raise await asyncio.to_thread(error_for, rendezvous, outcome)
-    except Exception as error:
-        cause = describe_failure(error)
-        raise
-    finally:
-        if node:
-            node.kill()
-        with contextlib.suppress(DistError):
-            await asyncio.to_thread(rendezvous.conclude, cause)
-            await asyncio.to_thread(rendezvous.count, "nodes", -1)
-        if node:
-            await node.close()
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            node = Node(rendezvous.address, index, brief)
+            stack.push_async_callback(asyncio.to_thread, node.close)
+            await node.launch()
+            while not (outcome := await asyncio.to_thread(rendezvous.outcome)):
+                if loss := await node.loss():
+                    await asyncio.to_thread(rendezvous.conclude, loss)
+                await asyncio.sleep(POLL_SECONDS)
+            if not isinstance(outcome, LearnerEnded):
+                raise outcome
+        except Exception as error:
+            cause = error
+            raise
+        finally:
+            with contextlib.suppress(DistError):
+                await asyncio.to_thread(rendezvous.conclude, cause)
+                await asyncio.to_thread(rendezvous.count, "nodes", -1)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from rollouts.errors import CoppiceError
+from rollouts.errors import CoppiceError, OutOfMemory
 from rollouts.runtime.progress import awaiting
 from trainer.algorithm.batch import Sample
 from trainer.algorithm.packing import Pack, sorted_rows
@@ -28,43 +28,48 @@ Command = Callable[..., Coroutine[Any, Any, R]]
 class Learner:
     """Whatever reads the weights may run beside `compute_gradients`, but not beside `update`."""
 
-    def __init__(self, share: RankWorker, config: RunConfig, team: Coordinator | None = None) -> None:
-        self.models, self._share, self._config, self._team = share.models, share, config, team
-        self.parameters, self.optimizer = list(share.parameters.values()), share.optimizer
+    def __init__(self, worker: RankWorker, config: RunConfig, coordinator: Coordinator | None = None) -> None:
+        self.models, self._worker, self._config, self._coordinator = (
+            worker.models,
+            worker,
+            config,
+            coordinator,
+        )
+        self.parameters, self.optimizer = list(worker.parameters.values()), worker.optimizer
         self.token_budget = config.token_budget
         """Halved for the rest of the run whenever memory runs out."""
-        self._flops = FlopCounter(share.models.policy)
+        self._flops = FlopCounter(worker.models.policy)
 
     @property
     def busy_seconds(self) -> float:
-        return self._share.busy_seconds
+        return self._worker.busy_seconds
 
     async def compute_gradients(self, samples: list[Sample]) -> Metrics:
         """Leaves the step's gradients on the parameters. Sampling gets a turn between packs."""
         if not samples:
             return {"loss": 0.0}
         while True:
-            await self._everywhere(self._share.begin, [plain(each) for each in samples], self.token_budget)
-            if any(self._share.packs["measure"]):
+            await self._everywhere(self._worker.begin, [plain(each) for each in samples], self.token_budget)
+            if any(self._worker.packs["measure"]):
                 await self._passes("measure")
-                await self._everywhere(self._share.sum_log_ratios)
+                await self._everywhere(self._worker.sum_log_ratios)
             await self._passes("accumulate")
-            reports = await self._everywhere(self._share.finish)
-            packs = [pack for hand in self._share.packs["accumulate"] for pack in hand]
+            reports = await self._everywhere(self._worker.finish)
+            packs = [pack for hand in self._worker.packs["accumulate"] for pack in hand]
             if not any(report["out_of_memory"] for report in reports):
                 return self._metrics(packs, reports)
             self._halve_budget(packs)
 
     async def update(self, learning_rate: float) -> Metrics:
         """Publishes the next version. Without gradients, as after a flat step, its weights are the same."""
-        norm = await self._read(self._share.gradient_norm)
+        norm = await self._read(self._worker.gradient_norm)
         if not math.isfinite(norm):
             raise CoppiceError(
                 f"The gradient of step {self.models.policy.version + 1} is not finite, so it was not applied."
             )
         limit = self._config.optimizer.max_grad_norm or math.inf
         scale = limit / norm if norm > limit else 1.0
-        update = asyncio.create_task(self._everywhere(self._share.update, learning_rate, scale, alone=True))
+        update = asyncio.create_task(self._everywhere(self._worker.update, learning_rate, scale, alone=True))
         try:
             await asyncio.shield(update)
         except asyncio.CancelledError:
@@ -76,45 +81,45 @@ class Learner:
 
     async def canary(self) -> list[float]:
         """The logprobs of `CANARY_IDS[1:]`, in float32 at temperature 1."""
-        return await self._read(self._share.canary)
+        return await self._read(self._worker.canary)
 
     async def whole_weights(self) -> dict[str, Tensor]:
         """The trainable parameters by name. Unless they are sharded these are no copies: an update changes them."""
-        return await self._read(self._share.whole_weights)
+        return await self._read(self._worker.whole_weights)
 
     async def save_adapter(self, folder: Path) -> None:
         await asyncio.to_thread(checkpoints.save_adapter, self.models, await self.whole_weights(), folder)
 
     async def write_checkpoint(self, manifest: Manifest, folder: Path) -> None:
         """Once this returns the weights may change, and `checkpoints.commit_folder` completes it."""
-        weights, state = await self.whole_weights(), await self._read(self._share.whole_optimizer_state)
+        weights, state = await self.whole_weights(), await self._read(self._worker.whole_optimizer_state)
         with awaiting("the writing of a checkpoint"):
             await asyncio.to_thread(checkpoints.write, self.models, weights, state, manifest, folder)
 
     async def watch(self) -> None:
         """Never returns, and raises as soon as another process fails. Without it, the next step does."""
-        await (self._team.watch() if self._team else asyncio.Event().wait())
+        await (self._coordinator.watch() if self._coordinator else asyncio.Event().wait())
 
     async def _everywhere(self, command: Command[R], *arguments: Any, alone: bool = False) -> R:
-        if self._team:
-            return await self._team.run(command, *arguments, alone=alone)
+        if self._coordinator:
+            return await self._coordinator.run(command, *arguments, alone=alone)
         return await command(*arguments)
 
     async def _read(self, command: Command[R]) -> R:
         """Unless the model is sharded the leader has all of it, even after the others have failed."""
-        return await (self._everywhere(command) if self._share.sharded else command())
+        return await (self._everywhere(command) if self._worker.sharded else command())
 
     async def _passes(self, kind: str) -> None:
-        most = max(len(hand) for hand in self._share.packs[kind])
+        most = max(len(hand) for hand in self._worker.packs[kind])
         # Sharded ranks keep step anyway, and a command for each pack lets readers of the weights in between.
-        stride = 1 if self._share.sharded else most
+        stride = 1 if self._worker.sharded else most
         for start in range(0, most, stride):
-            await self._everywhere(self._share.passes, kind, start, start + stride)
+            await self._everywhere(self._worker.passes, kind, start, start + stride)
 
     def _halve_budget(self, packs: list[Pack]) -> None:
         divisible = [len(pack.tokens) for pack in packs if not pack.is_chain]
         if not divisible:
-            raise CoppiceError(
+            raise OutOfMemory(
                 f"The learner ran out of memory on single traces of up to {max(len(p.tokens) for p in packs)} "
                 "tokens. Set gradient_checkpointing, lora or max_trace_tokens, or choose a smaller model."
             )

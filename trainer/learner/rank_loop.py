@@ -1,4 +1,4 @@
-"""What a peer does: loads the same models as the leader, and then does as it is told."""
+"""What each rank but the leader does: loads the same models as the leader, and then does as it is told."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,6 @@ import torch
 from rollouts.errors import CoppiceError
 from rollouts.modeling.device import divide_cores, on_device
 from rollouts.modeling.files import Report
-from trainer.learner.distributed.coordinator import describe_failure
 from trainer.learner.distributed.node import process_name
 from trainer.learner.distributed.ranks import Ranks
 from trainer.learner.distributed.rendezvous import (
@@ -36,13 +35,12 @@ async def follow(address: str, rank: int) -> None:
         await _obey(rendezvous, brief, rank)
     except Exception as error:
         if not isinstance(error, CoppiceError):
-            await asyncio.sleep(
-                PRECEDENCE_SECONDS
-            )  # It may follow from another's end, which should be named.
-        cause = f"{process_name(rank, brief.config.learner)} failed: {describe_failure(error)}"
+            # It may follow from another's end, which should be named.
+            await asyncio.sleep(PRECEDENCE_SECONDS)
         with contextlib.suppress(torch.distributed.DistError):
-            if rendezvous.conclude(cause) == cause:
+            if not rendezvous.outcome():
                 traceback.print_exc()
+                rendezvous.conclude(error, process_name(rank, brief.config.learner))
     finally:
         os._exit(1)  # Python's own exit would wait for threads that wait for the other ranks.
 
@@ -65,11 +63,11 @@ async def _obey(rendezvous: Rendezvous, brief: Brief, rank: int) -> None:
         while not rendezvous.read("connect"):  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
     ranks = await on_device(Ranks, rendezvous, brief, rank)
-    share = await on_device(RankWorker, models, brief.config, brief.resume_from, ranks)
+    worker = await on_device(RankWorker, models, brief.config, brief.resume_from, ranks)
     rendezvous.post(f"prepared/{rank}")
     while True:
         command, arguments = await ranks.broadcast()
-        await getattr(share, command)(*arguments)
+        await getattr(worker, command)(*arguments)
 
 
 def _beat(rendezvous: Rendezvous, rank: int) -> None:

@@ -1,4 +1,4 @@
-"""One process's share of the learner's work. Its public coroutines are the commands that the leader gives."""
+"""One rank's part of the learner's work. Its public coroutines are the commands that the leader gives."""
 
 import gc
 import math
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollouts.engines.weights import CANARY_IDS
-from rollouts.errors import CoppiceError
+from rollouts.errors import OutOfMemory
 from rollouts.modeling.device import on_device
 from rollouts.types import Call
 from trainer.algorithm.batch import Sample
@@ -157,7 +157,7 @@ class RankWorker:
             if not _is_out_of_memory(error):
                 raise
             if self.sharded:  # The others are in the middle of a layer, waiting for this rank.
-                raise CoppiceError(
+                raise OutOfMemory(
                     f"The learner ran out of memory on a pack of {len(pack.tokens)} tokens, and with fsdp it "
                     "cannot try again. Lower token_budget or max_trace_tokens, or set gradient_checkpointing."
                 ) from None

@@ -17,9 +17,10 @@ import torch
 from rollouts.chat.format import ChatFormat, TemplateRefusal
 from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import Tools
+from rollouts.collection.faults import TooManyFaults
 from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
-from rollouts.errors import CoppiceError
+from rollouts.errors import CoppiceError, OutOfMemory
 from rollouts.modeling.loading import chat_format, context_length_of
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider
@@ -152,7 +153,7 @@ class _Trial:
             text = f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
         for redact in self._redactors:  # Before it is shortened, which could leave half a secret.
             text = redact(text)
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "ran out of memory on" in text:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError | OutOfMemory):
             name, summary, advice = "memory", "It does not fit.", memory_advice(self._config)
         else:
             name = "template" if isinstance(error, TemplateRefusal) else name
@@ -225,7 +226,9 @@ class _Trial:
             if len(self._store.steps) == STEPS:
                 return  # The loop's complaint that nothing was scored, which the rewards' check makes too.
             cause = _first_cause(error)
-            is_environments = any(cause in each.errors for each in watched) or "max_error_rate" in str(cause)
+            is_environments = any(cause in each.errors for each in watched) or isinstance(
+                cause, TooManyFaults
+            )
             await self._fail("environment" if is_environments else "model", cause)
 
     async def _measure(self, training: Training, is_vllm: bool, tasks: int, held_out: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""A job's processes. They share a session, but not a process group: the sandbox's have their own."""
+"""A job's processes. They share a session, but for the learner's ranks, which torch starts in sessions of their own."""
 
 import contextlib
 import os
@@ -9,6 +9,8 @@ import psutil
 def members_of(leader: int) -> list[psutil.Process]:
     """The leader comes last."""
     members = []
+    with contextlib.suppress(psutil.Error, OSError):
+        members = [each for each in psutil.Process(leader).children() if os.getsid(each.pid) != leader]
     for pid in sorted(psutil.pids(), key=lambda pid: pid == leader):
         with contextlib.suppress(OSError, psutil.Error):
             if pid and os.getsid(pid) == leader:

@@ -11,11 +11,12 @@ from rollouts.modeling.device import on_device
 from trainer.learner.distributed.node import Node, process_name
 from trainer.learner.distributed.ranks import Ranks
 from trainer.learner.distributed.rendezvous import (
-    GOOD_END,
     HEARTBEAT_SECONDS,
     POLL_SECONDS,
     SILENCE_SECONDS,
     Brief,
+    LearnerEnded,
+    ProcessLost,
     Rendezvous,
 )
 
@@ -24,10 +25,6 @@ CAUSE_SECONDS = 5
 """How long to wait, after a broken connection, for word of what broke it."""
 CLOSE_SECONDS = 10
 COMMAND_SECONDS = 24 * 3600
-
-
-class ProcessLost(CoppiceError):
-    """One of the learner's processes was killed or fell silent, which a new attempt may well not meet."""
 
 
 class Coordinator:
@@ -39,20 +36,26 @@ class Coordinator:
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._heard: dict[int, tuple[int, float]] = {}
-        """Each peer's count of heartbeats, and since when it has stood there."""
+        """Each rank's count of heartbeats, and since when it has stood there."""
         self._next_roll_call = 0.0
         self._ranks: Ranks | None = None
-        self._failure = self._start(self._first_failure())
+        self._failure: asyncio.Future[CoppiceError] = asyncio.Future()
+
+    async def launch(self) -> None:
+        try:
+            await self._node.launch()
+        finally:
+            self._failure = self._start(self._first_failure())
 
     async def expect(self, word: str, seconds: float, advice: str = "") -> dict[int, str]:
-        """What each peer has posted under `word`, once all have."""
-        deadline, peers = time.monotonic() + seconds, range(1, self._learner.ranks)
-        while missing := [rank for rank in peers if self._rendezvous.read(f"{word}/{rank}") is None]:
+        """What each other rank has posted under `word`, once all have."""
+        deadline, others = time.monotonic() + seconds, range(1, self._learner.ranks)
+        while missing := [rank for rank in others if self._rendezvous.read(f"{word}/{rank}") is None]:
             if time.monotonic() > deadline:
                 late = process_name(missing[0], self._learner)
                 raise CoppiceError(f"{late} had not {word} after {seconds:g} seconds. {advice}".strip())
             await self.guard(asyncio.sleep(POLL_SECONDS))
-        return {rank: self._rendezvous.read(f"{word}/{rank}") or "" for rank in peers}
+        return {rank: self._rendezvous.read(f"{word}/{rank}") or "" for rank in others}
 
     async def connect(self) -> Ranks:
         self._rendezvous.post("connect")
@@ -60,9 +63,9 @@ class Coordinator:
         return self._ranks
 
     async def run(self, command: Callable[..., Coroutine[Any, Any, R]], *arguments: Any, alone: bool) -> R:
-        """Has every rank run the method of its share. Once begun it goes on, even if the caller is cancelled.
+        """Has every rank run the method of its `RankWorker`. Once begun it goes on, even if the caller is cancelled.
 
-        A command that works `alone` cannot be left waiting for a peer, so a peer's failure does not cut it short.
+        A command that works `alone` cannot be left waiting for another rank, so a rank's failure does not cut it short.
         """
 
         async def in_turn() -> R:
@@ -84,26 +87,28 @@ class Coordinator:
             task.cancel()
             if not self._failure.done():
                 self._rendezvous.conclude(
-                    f"The learner's processes were stuck for {COMMAND_SECONDS} seconds."
+                    CoppiceError(f"The learner's processes were stuck for {COMMAND_SECONDS} seconds.")
                 )
             await self.watch()
         if error := task.exception():
             if not isinstance(error, CoppiceError):
                 await asyncio.wait([self._failure], timeout=CAUSE_SECONDS)
-            cause = self._rendezvous.conclude(describe_failure(error))
+            cause = self._rendezvous.conclude(error)
             await asyncio.wait([self._failure], timeout=CAUSE_SECONDS)
-            raise error_for(self._rendezvous, cause) from error
+            raise cause from error
         return task.result()
 
     async def watch(self) -> None:
-        raise error_for(self._rendezvous, await asyncio.shield(self._failure))
+        raise await asyncio.shield(self._failure)
 
     async def close(self, error: Exception | None) -> None:
-        self._rendezvous.conclude(f"The leader failed: {describe_failure(error)}" if error else GOOD_END)
+        self._rendezvous.conclude(
+            error or LearnerEnded("The learner has ended."), "The leader" if error else ""
+        )
         for task in self._tasks - {self._failure}:
             task.cancel()
         await asyncio.wait([self._failure], timeout=2 * CLOSE_SECONDS)
-        await self._node.close()
+        await asyncio.to_thread(self._node.close)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(CLOSE_SECONDS):  # Other nodes need the store to learn how it ended.
                 while self._rendezvous.count("nodes"):  # noqa: ASYNC110
@@ -124,19 +129,19 @@ class Coordinator:
         if not task.cancelled():
             task.exception()  # Its caller may have been cancelled. The next one hears of the failure.
 
-    async def _first_failure(self) -> str:
+    async def _first_failure(self) -> CoppiceError:
         while not (cause := self._rendezvous.outcome()):
-            if loss := self._node.loss() or self._silence():
-                conclude_with_loss(self._rendezvous, loss)
+            if loss := await self._node.loss() or self._silence():
+                self._rendezvous.conclude(loss)
             else:
                 await asyncio.sleep(POLL_SECONDS)
-        self._node.kill()  # Which ends any wait for them.
+        await asyncio.to_thread(self._node.close)  # Which ends any wait for them.
         if self._ranks:
             with contextlib.suppress(TimeoutError, RuntimeError):
                 await asyncio.wait_for(asyncio.to_thread(self._ranks.abort), CLOSE_SECONDS)
         return cause
 
-    def _silence(self) -> str | None:
+    def _silence(self) -> ProcessLost | None:
         """A machine that loses its power or its network closes no connection."""
         now = time.monotonic()
         if now < self._next_roll_call:
@@ -147,20 +152,7 @@ class Coordinator:
             if rank not in self._heard or self._heard[rank][0] != beats:
                 self._heard[rank] = beats, now
             elif beats and now - self._heard[rank][1] > SILENCE_SECONDS:
-                return f"{process_name(rank, self._learner)} has been silent for {SILENCE_SECONDS} seconds."
+                return ProcessLost(
+                    f"{process_name(rank, self._learner)} has been silent for {SILENCE_SECONDS} seconds."
+                )
         return None
-
-
-def conclude_with_loss(rendezvous: Rendezvous, loss: str) -> None:
-    rendezvous.post(f"losses/{loss}")
-    rendezvous.conclude(loss)
-
-
-def error_for(rendezvous: Rendezvous, cause: str) -> CoppiceError:
-    return ProcessLost(cause) if rendezvous.read(f"losses/{cause}") else CoppiceError(cause)
-
-
-def describe_failure(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error) if isinstance(error, CoppiceError) else f"{type(error).__name__}: {error}"

@@ -1,65 +1,65 @@
-"""The peer processes that one worker starts."""
+"""The ranks that one worker runs besides the leader. torch's elastic launcher starts, watches and ends them."""
 
 import asyncio
-import contextlib
+import logging
+import os
 import signal
-import subprocess
 import sys
+import threading
+from typing import Any
 
 import torch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
 
 from rollouts.errors import CoppiceError
+from rollouts.runtime.processes import describe_exit
+from rollouts.sandbox.running import despite_cancellation
 from trainer.config.learner import LearnerConfig
-from trainer.learner.distributed.rendezvous import Brief
+from trainer.learner.distributed.rendezvous import Brief, ProcessLost
 
-EXIT_SECONDS = 30
+# It warns of each process that it ends, and of being started off the main thread.
+logging.getLogger("torch.distributed.elastic.multiprocessing").setLevel(logging.CRITICAL)
 
 
-class Node:
+class Node(SubprocessContext):
     def __init__(self, address: str, index: int, brief: Brief) -> None:
         self._learner = learner = brief.config.learner
         if brief.device == "cuda" and (found := torch.cuda.device_count()) < learner.processes:
             raise CoppiceError(
                 f"learner.processes: {learner.processes} processes need a GPU each, and node {index} has {found}."
             )
-        first = index * learner.processes
-        # Each watches its standard input, which closes however this process dies.
-        self._peers = {
-            rank: subprocess.Popen(
-                [sys.executable, "-u", "-m", "trainer.learner.rank_main", address, str(rank)],
-                stdin=subprocess.PIPE,
-            )
-            for rank in range(max(first, 1), first + learner.processes)
-        }
+        self._ranks = range(max(index * learner.processes, 1), (index + 1) * learner.processes)
+        command = ("-u", "-m", "trainer.learner.rank_main", os.getpid(), address)
+        arguments = {place: (*command, rank) for place, rank in enumerate(self._ranks)}
+        variables: dict[int, dict[str, str]] = {place: {} for place in arguments}
+        super().__init__("learner", sys.executable, arguments, variables, DefaultLogsSpecs(os.devnull))
+        self._turn = threading.RLock()
 
-    def loss(self) -> str | None:
-        """How a process has ended, if one has."""
-        for rank, peer in self._peers.items():
-            if (code := peer.poll()) is not None:
-                return f"{process_name(rank, self._learner)} {_describe_exit(code)}."
-        return None
+    async def launch(self) -> None:
+        # On the main thread it would take SIGTERM over, which is how a job is asked to save and pause.
+        await despite_cancellation(asyncio.to_thread(self.start))
 
-    def kill(self) -> None:
-        for peer in self._peers.values():
-            peer.kill()
+    async def loss(self) -> ProcessLost | None:
+        """How the first process ended, if one has. The others are then ended too."""
 
-    async def close(self) -> None:
-        """Returns once their devices are free."""
-        self.kill()
-        for peer in self._peers.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                await asyncio.to_thread(peer.communicate, timeout=EXIT_SECONDS)
+        def look() -> Any:
+            with self._turn:
+                return self.wait(0)
+
+        if not ((result := await asyncio.to_thread(look)) and result.failures):
+            return None
+        place, failure = next(iter(result.failures.items()))
+        return ProcessLost(
+            f"{process_name(self._ranks[place], self._learner)} {describe_exit(failure.exitcode)}."
+        )
+
+    def close(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
+        """Returns once their devices are free. They ignore gentler signals."""
+        with self._turn:
+            super().close(signal.SIGKILL, timeout)
 
 
 def process_name(rank: int, learner: LearnerConfig) -> str:
     return f"Learner process {rank}" + (
         f" (on node {rank // learner.processes})" if learner.nodes > 1 else ""
     )
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed (SIGKILL), most often because its machine ran out of memory"
-    if code < 0:
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    return f"exited with code {code}"

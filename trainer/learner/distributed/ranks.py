@@ -1,6 +1,6 @@
 """This process's place among the learner's, and what it exchanges with the others.
 
-Tensors go over accelerate's process group, on the device thread. Commands and reports go as JSON over a gloo
+Tensors go over the default process group, on the device thread. Commands and reports go as JSON over a gloo
 group with a thread of its own, so that waiting for them keeps no device busy and may take hours.
 """
 
@@ -13,19 +13,17 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
-from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState
 from accelerate.utils import check_cuda_p2p_ib_support, patch_environment
 from pydantic_core import from_json, to_json
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer.learner.distributed.rendezvous import Brief, Rendezvous
 
 COLLECTIVE_SECONDS = 3600
 """How long a rank waits for the slowest within a step."""
 COMMAND_TIMEOUT = timedelta(days=14)
-"""How long a peer waits for its next command, which comes only when a step's rollouts are done."""
+"""How long a rank waits for its next command, which comes only when a step's rollouts are done."""
 
 
 class Ranks:
@@ -34,21 +32,26 @@ class Ranks:
     def __init__(self, rendezvous: Rendezvous, brief: Brief, rank: int) -> None:
         """Call it on the device thread, whose current GPU it sets."""
         self.rank, self.count = rank, brief.config.learner.ranks
-        timeout = InitProcessGroupKwargs(timeout=timedelta(seconds=COLLECTIVE_SECONDS))
-        AcceleratorState._reset_state(True)  # It is global, and would remember an earlier, single process.
-        # Only for now: a vLLM server or an agent that the leader starts must not take itself for a rank.
-        with patch_environment(**_variables(rendezvous, brief, rank)):
-            self._accelerator = Accelerator(cpu=brief.device == "cpu", kwargs_handlers=[timeout])
-            self.device: torch.device = self._accelerator.device
+        is_cuda = brief.device == "cuda"
+        self.device = torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
+        # Only for now: a vLLM server or an agent that the leader starts must not inherit them.
+        with patch_environment(**_variables(rendezvous, brief)):
+            distributed.init_process_group(
+                "nccl" if is_cuda else "gloo",
+                store=rendezvous.group_store(),
+                rank=rank,
+                world_size=self.count,
+                timeout=timedelta(seconds=COLLECTIVE_SECONDS),
+            )
             self._messages = distributed.new_group(backend="gloo", timeout=COMMAND_TIMEOUT)
             self.sum(torch.zeros(1, device=self.device))  # NCCL connects on first use.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ranks")
 
     def mesh(self) -> DeviceMesh:
-        return DeviceMesh.from_group(distributed.distributed_c10d._get_default_group(), self.device.type)
+        return init_device_mesh(self.device.type, (self.count,))
 
     def sum(self, tensor: Tensor) -> Tensor:
-        total: Tensor = self._accelerator.reduce(tensor, "sum")
+        distributed.all_reduce(total := tensor.clone())
         return total
 
     def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -59,7 +62,6 @@ class Ranks:
             if anywhere:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                # In place: accelerate's would make a copy.
                 sums.append(distributed.all_reduce(parameter.grad, async_op=True))
         for each in sums:
             each.wait()
@@ -75,14 +77,13 @@ class Ranks:
 
     def abort(self) -> None:
         """Frees a device that waits for a process that is gone. gloo notices that by itself, but NCCL does not."""
-        if self.device.type == "cuda" and distributed.is_initialized():
-            distributed.distributed_c10d._abort_process_group()
+        if self.device.type == "cuda" and (group := distributed.group.WORLD):
+            group.abort()
 
     def close(self) -> None:
         """After `abort`, since NCCL's orderly end would wait for the others."""
         self._thread.shutdown(wait=False)
-        self._accelerator.state.destroy_process_group()
-        AcceleratorState._reset_state(True)
+        distributed.destroy_process_group()
         del self._messages  # Its sockets close with the last reference.
 
     async def _exchange(self, function: Callable[[Any], Any], message: Any) -> Any:
@@ -116,21 +117,9 @@ def _decoded(data: Tensor) -> Any:
     return from_json(data.numpy().tobytes())
 
 
-def _variables(rendezvous: Rendezvous, brief: Brief, rank: int) -> dict[str, Any]:
-    """What `accelerate launch` would set."""
-    learner = brief.config.learner
-    variables = {
-        "MASTER_ADDR": rendezvous.host,
-        "MASTER_PORT": rendezvous.port,
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # The store is there already, so rank 0 opens none.
-        "RANK": rank,
-        "WORLD_SIZE": learner.ranks,
-        "LOCAL_RANK": rank % learner.processes,
-        "LOCAL_WORLD_SIZE": learner.processes,
-        "OMP_NUM_THREADS": torch.get_num_threads(),
-        # A failed collective is aborted and the process lives on, so that the leader can say why.
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 2,
-    }
+def _variables(rendezvous: Rendezvous, brief: Brief) -> dict[str, Any]:
+    # A failed collective is aborted and the process lives on, so that the leader can say why.
+    variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 2}
     defaults = {}
     if interface := rendezvous.interface():
         defaults["GLOO_SOCKET_IFNAME"] = interface
@@ -139,6 +128,6 @@ def _variables(rendezvous: Rendezvous, brief: Brief, rank: int) -> dict[str, Any
             defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"
     if brief.device == "cuda" and not check_cuda_p2p_ib_support():
         variables |= {"NCCL_P2P_DISABLE": 1, "NCCL_IB_DISABLE": 1}
-    if learner.nodes > 1:  # The operator may know of a faster network.
+    if brief.config.learner.nodes > 1:  # The operator may know of a faster network.
         defaults = {name: os.environ.get(name, value) for name, value in defaults.items()}
     return variables | defaults

@@ -1,5 +1,6 @@
 """Where the learner's processes find each other, and leave word of how they fare: a store that the leader hosts."""
 
+import json
 import os
 import socket
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ from typing import Self
 
 import psutil
 from pydantic import TypeAdapter
-from torch.distributed import TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore
 
-from rollouts.errors import CoppiceError
+from rollouts.errors import CoppiceError, OutOfMemory
 from trainer.config import RunConfig
 
 ADDRESS_VARIABLE = "COPPICE_WORKER_ADDRESS"
@@ -23,7 +24,17 @@ SILENCE_SECONDS = 120
 JOIN_SECONDS = 600
 LOAD_SECONDS = 3 * 3600
 """It may include a download."""
-GOOD_END = "The learner has ended."
+
+
+class LearnerEnded(CoppiceError):
+    """In good order."""
+
+
+class ProcessLost(CoppiceError):
+    """One of the learner's processes was killed or fell silent, which a new attempt may well not meet."""
+
+
+OUTCOMES = {each.__name__: each for each in (LearnerEnded, ProcessLost, OutOfMemory, CoppiceError)}
 
 
 @dataclass(frozen=True)
@@ -79,12 +90,19 @@ class Rendezvous:
     def count(self, key: str, by: int = 0) -> int:
         return self._store.add(f"coppice/{key}", by)
 
-    def conclude(self, outcome: str) -> str:
-        """`GOOD_END`, or why the learner failed. The first word stands, since later failures follow from it."""
-        return self._store.compare_set("coppice/outcome", "", outcome).decode()
+    def conclude(self, error: BaseException, culprit: str = "") -> CoppiceError:
+        """Says how the learner ends, and returns what stands: the first word, since later failures follow from it."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        text = str(error) if isinstance(error, CoppiceError) else f"{type(error).__name__}: {error}"
+        record = json.dumps([type(error).__name__, f"{culprit} failed: {text}" if culprit else text])
+        return _outcome(self._store.compare_set("coppice/outcome", "", record))
 
-    def outcome(self) -> str | None:
-        return self.read("outcome")
+    def outcome(self) -> CoppiceError | None:
+        return _outcome(record) if (record := self.read("outcome")) else None
+
+    def group_store(self) -> Store:
+        return PrefixStore("group", self._store)
 
     def interface(self) -> str | None:
         """The network interface by which this machine reaches the leader."""
@@ -97,6 +115,11 @@ class Rendezvous:
 
     def close(self) -> None:
         del self._store  # It has no other way to close its socket.
+
+
+def _outcome(record: str | bytes) -> CoppiceError:
+    kind, text = json.loads(record)
+    return OUTCOMES.get(kind, CoppiceError)(text)
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from rollouts.collection.mixture import Source
 from rollouts.runtime.wake_up import WakeUp
 from trainer.config import RunConfig
 from trainer.jobs.collector import run_collector
-from trainer.learner.distributed.coordinator import ProcessLost
+from trainer.learner.distributed.rendezvous import ProcessLost
 from trainer.learner.launch import serve_node
 from webapp.execution.child import describe_failure, first_cause
 from webapp.execution.cores import share_the_machine

@@ -1,7 +1,7 @@
 """Loads the user's code once, since OpenEnv takes seconds to import, then forks twice for each rollout.
 
-The first fork is a keeper, which holds the rollout's lifeline. The second holds its session and answers in
-lines of JSON. When the collector lets go of the lifeline, the keeper has the session closed, kills whatever
+The first fork is a supervisor, which holds the rollout's lifeline. The second holds its session and answers in
+lines of JSON. When the collector lets go of the lifeline, the supervisor has the session closed, kills whatever
 it left running, and exits, which tells the collector that nothing is left.
 """
 
@@ -42,7 +42,7 @@ def main() -> None:
 
     with control.makefile("rwb") as stream:
         answer(stream, load, json.loads(stream.readline()))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the keepers.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the supervisors.
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
