@@ -54,6 +54,9 @@ class Webhooks(mixins.ListModelMixin, mixins.DestroyModelMixin, Records):
         )
         return Response(WebhookSerializer(webhook).data)
 
+    def perform_destroy(self, instance: Webhook) -> None:
+        services.delete_webhook(instance)
+
     @extend_schema(request=None, responses={200: WebhookWithSecretSerializer})
     @action(["POST"], detail=True)
     def secret(self, request: Request, pk: int) -> Response:

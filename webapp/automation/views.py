@@ -80,7 +80,7 @@ def send_again(request: HttpRequest, pk: int) -> HttpResponse:
 
 @require_POST
 def delete(request: HttpRequest, pk: int) -> HttpResponse:
-    get_object_or_404(Webhook, pk=pk).delete()
+    services.delete_webhook(get_object_or_404(Webhook, pk=pk))
     messages.success(request, "The webhook is deleted.")
     return redirect("pages:webhooks")
 

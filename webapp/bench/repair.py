@@ -15,6 +15,7 @@ from webapp.environments.code import check_replay
 from webapp.environments.models import Environment, Revision
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.dispatch import WAITING
+from webapp.projects import audit
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
 from webapp.runs.services import launch_training
@@ -58,7 +59,7 @@ def start_rescore(
         raise InvalidInput({"first_step": problem})
     rescore.save()
     schedule_soon()
-    return rescore
+    return audit.note("create", rescore)
 
 
 def stop_rescore(rescore: Rescore) -> Rescore:

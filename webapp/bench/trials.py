@@ -18,6 +18,7 @@ from webapp.environments.models import Dataset, Environment
 from webapp.environments.services import Draft, draft_of, revise_environment
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ENDED
+from webapp.projects import audit
 from webapp.projects.code import require_code_permission
 from webapp.runs.models import Run, RunEnvironment
 from webapp.workers.scheduler import schedule_soon
@@ -81,7 +82,7 @@ def start_trial(
         raise InvalidInput({"answer": "Give an answer or a run, or leave the probes on."})
     _forget_old_trials()
     schedule_soon()
-    return Trial.objects.create(
+    trial = Trial.objects.create(
         environment=environment,
         dataset=dataset,
         spec=spec,
@@ -90,6 +91,7 @@ def start_trial(
         phase=WAITING,
         **subject,
     )
+    return audit.note("create", trial)
 
 
 def _with_rewards(environment: Environment, rewards: Any) -> Draft:

@@ -55,6 +55,7 @@ def keep_discovered(*, name: str, rows: Sequence[Row], project: Project, user: U
 def saved_with_rows(dataset: Dataset, rows: Sequence[Row]) -> Dataset:
     dataset.row_count = len(rows)
     dataset.save()
+    audit.note("create", dataset)
     for start in range(0, len(rows), ROWS_PER_INSERT):
         numbered = enumerate(rows[start : start + ROWS_PER_INSERT], start)
         Task.objects.bulk_create(Task(dataset=dataset, index=index, data=row) for index, row in numbered)
@@ -117,7 +118,7 @@ def create_environment(draft: Draft, *, user: User, project: Project | None = No
     environment = Environment.objects.create(
         project=project or draft.project(user), name=checked_name(draft.name), created_by=user
     )
-    return revise_environment(environment, draft, user=user)
+    return revise_environment(audit.note("create", environment), draft, user=user)
 
 
 @transaction.atomic
@@ -131,6 +132,7 @@ def revise_environment(environment: Environment, draft: Draft, *, user: User) ->
         environment.current = Revision.objects.create(
             environment=environment, number=number, created_by=user, **content
         )
+        audit.note("create", environment.current)
     secrets = draft.sealed_secrets(environment)
     environment.secrets.all().delete()
     Secret.objects.bulk_create(
@@ -171,4 +173,4 @@ def start_connection_test(
         sealed_secrets=draft.sealed_secrets(environment),
     )
     schedule_soon()
-    return test
+    return audit.note("create", test)

@@ -12,6 +12,7 @@ from webapp.environments.duplicates import Duplicates
 from webapp.environments.fingerprints import asked_columns, fingerprints
 from webapp.environments.models import Dataset, Task
 from webapp.errors import MAX_NAME_LENGTH, Conflict
+from webapp.projects import audit
 
 
 @transaction.atomic
@@ -90,4 +91,4 @@ def _subset(
             f"JOIN {table} AS task ON task.dataset_id = %s AND task.index = kept.index",
             [subset.pk, indices.tolist(), source.pk],
         )
-    return subset
+    return audit.note("create", subset)

@@ -6,6 +6,7 @@ from rollouts.errors import InvalidInput
 from webapp.accounts.models import User
 from webapp.environments.models import PromptPreview, Revision
 from webapp.jobs.dispatch import WAITING
+from webapp.projects import audit
 from webapp.runs.code import check_model
 from webapp.workers.scheduler import schedule_soon
 
@@ -32,4 +33,4 @@ def start_preview(
         context_length=context_length,
     )
     schedule_soon()
-    return preview
+    return audit.note("create", preview)

@@ -17,6 +17,7 @@ from webapp.errors import Conflict, checked_name
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ACTIVE
 from webapp.launching.models import Preflight, PreflightEnvironment
+from webapp.projects import audit
 from webapp.runs.code import check_run_settings
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
@@ -58,7 +59,7 @@ def start_preflight(
         for entry in mix
     )
     schedule_soon()
-    return preflight
+    return audit.note("create", preflight)
 
 
 def repeat_preflight(preflight: Preflight, *, user: User) -> Preflight:

@@ -7,6 +7,7 @@ from django.apps import apps
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import ResolverMatch
+from django.utils import timezone
 from rest_framework.permissions import SAFE_METHODS, BasePermission
 from rest_framework.request import Request
 
@@ -56,9 +57,10 @@ class RoleMiddleware:
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
         with visiting(Visit()) as visit:
-            if request.method in SAFE_METHODS:
-                return self.get_response(request)
-            return audit.audited(visit, request, self.get_response)
+            began, response = timezone.now(), self.get_response(request)
+            if visit.via == AuditEntry.Via.ADMIN and request.method not in SAFE_METHODS:
+                audit.copy_admin_history(visit, since=began)
+            return response
 
     def process_view(self, request: HttpRequest, view: Any, *_: Any) -> None:
         if not getattr(view, "login_required", True):  # Public, or REST.

@@ -35,7 +35,6 @@ class Visit:
     record: Model | None = None
     """What its URL names."""
     via: str = AuditEntry.Via.PAGE
-    is_audited: bool = False
 
     @property
     def is_administrator(self) -> bool:

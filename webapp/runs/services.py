@@ -103,6 +103,7 @@ def _queue(
         phase=WAITING,
         **fields,
     )
+    audit.note("launch", run)
     _hold_checkpoints_of(run)
     pin(run, mix)
     run.announce()
@@ -142,6 +143,7 @@ def set_priority(run: Run, priority: int) -> Run:
 def stop_run(run: Run) -> Run:
     """A running run saves a checkpoint first, so its status follows a moment later."""
     run = _locked(run, "stopped", Status.QUEUED, Status.RUNNING, Status.PAUSED)
+    audit.note("stop", run)
     if run.status == Status.RUNNING:
         return _asked(run, Status.STOPPED)
     _changed(run, status=Status.STOPPED, phase="", ended_at=timezone.now(), **UNPLACED).tidy_up()
@@ -153,6 +155,7 @@ def pause_run(run: Run) -> Run:
     run = _locked(run, "paused", Status.QUEUED, Status.RUNNING)
     if run.requested in (Status.STOPPED, Status.FAILED):
         raise Conflict("This run is stopping, so it cannot be paused.")
+    audit.note("pause", run)
     if run.status == Status.RUNNING:
         return _asked(run, Status.PAUSED)
     return _changed(run, status=Status.PAUSED, phase="", **UNPLACED)
@@ -162,6 +165,7 @@ def pause_run(run: Run) -> Run:
 def resume_run(run: Run) -> Run:
     """It goes on from its latest checkpoint, or from the start if it has none."""
     run = _locked(run, "resumed", Status.PAUSED, Status.FAILED)
+    audit.note("resume", run)
     return _changed(run, status=Status.QUEUED, phase=WAITING, error="", ended_at=None, restarts=0, **UNPLACED)
 
 
@@ -190,7 +194,7 @@ def pin_checkpoint(checkpoint: Checkpoint, *, pinned: bool) -> Checkpoint:
     Checkpoint.objects.filter(pk=checkpoint.pk).update(pinned=pinned)
     checkpoint.pinned = pinned
     emit(checkpoint.run_id, ("pin", {"checkpoint": checkpoint.pk, "pinned": pinned}))
-    return checkpoint
+    return audit.note("pin" if pinned else "unpin", checkpoint)
 
 
 @transaction.atomic
@@ -203,4 +207,4 @@ def export_checkpoint(checkpoint: Checkpoint, *, format: str, user: User) -> Exp
     export = Export.objects.create(checkpoint=checkpoint, format=format, created_by=user, phase=WAITING)
     export.announce()
     schedule_soon()
-    return export
+    return audit.note("create", export)

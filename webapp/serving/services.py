@@ -27,7 +27,9 @@ def serve(checkpoint: Checkpoint, *, user: User, idle_minutes: int | None = IDLE
         defaults={"idle_minutes": idle_minutes},
         create_defaults={"idle_minutes": idle_minutes, "created_by": user, "phase": WAITING},
     )
-    if not is_new:
+    if is_new:
+        audit.note("create", endpoint)
+    else:
         audit.note("change", endpoint, f"Idle minutes: {idle_minutes or 'no limit'}.")
     schedule_soon()
     return endpoint

@@ -6,6 +6,7 @@ from django.utils import timezone
 from webapp.errors import Conflict
 from webapp.jobs.lease import J
 from webapp.jobs.models import ENDED, Job, Status
+from webapp.projects import audit
 from webapp.workers.scheduler import schedule_soon
 
 
@@ -36,4 +37,4 @@ def stop_job(job: J, *, if_ended: str) -> J:
         job.change(requested=Status.STOPPED)
     else:
         release(job, Status.STOPPED)
-    return job
+    return audit.note("stop", job)

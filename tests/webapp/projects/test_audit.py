@@ -1,9 +1,12 @@
 import pytest
-from django.db import connection
+from django.apps import apps
+from django.db import connection, transaction
 
 from tests.webapp.projects.conftest import own_records, person
+from tests.webapp.projects.walk import contents, routes
 from webapp.accounts.models import Project
 from webapp.projects.models import AuditEntry
+from webapp.projects.ownership import project_path
 from webapp.runs.models import Checkpoint, Run
 
 
@@ -105,3 +108,24 @@ def test_changing_an_endpoint_is_logged(project):
         )
     assert log(lead, project, username="lead")[1:] == ["lead change endpoint api"]
     assert AuditEntry.objects.latest("id").detail == "Idle minutes: no limit."
+
+
+def test_every_request_that_changes_a_project_is_logged(project):
+    """Nothing else notices a service that forgets its entry."""
+    lead, log_table, changed = (
+        person("lead", {project: "owner"}, writes_code=True),
+        AuditEntry._meta.db_table,
+        0,
+    )
+    Run.objects.update(status="running")
+    unowned = [model._meta.db_table for model in apps.get_models() if not project_path(model)]
+    before = contents(*unowned, "environments_fingerprints")
+    for route in (each for each in routes() if not each.is_admin and "sign-out" not in each.pattern):
+        for method in ("POST", "PATCH", "DELETE") if route.is_api else ("POST",):
+            with transaction.atomic():
+                (lead.api if route.is_api else lead.page).generic(method, route.path)
+                if (after := contents(*unowned, "environments_fingerprints")) != before:
+                    assert after[log_table] != before[log_table], (method, route.path)
+                    changed += 1
+                transaction.set_rollback(True)
+    assert changed > 20

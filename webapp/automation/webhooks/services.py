@@ -16,6 +16,7 @@ from webapp.automation.webhooks.sending import turn_off
 from webapp.automation.webhooks.signing import new_secret
 from webapp.environments.encryption import encrypt
 from webapp.errors import Conflict, checked_name
+from webapp.projects import audit
 from webapp.projects.code import require_code_permission
 from webapp.projects.models import Role
 from webapp.projects.services import usual_project
@@ -45,7 +46,7 @@ def create_webhook(
         enabled_at=timezone.now() if enabled else None,
         created_by=user,
     )
-    return webhook, secret
+    return audit.note("create", webhook), secret
 
 
 @transaction.atomic
@@ -57,12 +58,18 @@ def change_webhook(webhook: Webhook, *, user: User, enabled: bool | None = None,
     if fields.get("url", webhook.url) != webhook.url:
         require_code_permission(user, URL)
     row = Webhook.objects.filter(pk=webhook.pk)
+    before = row.values().get()
     row.update(**_checked(fields))
     if enabled:
         row.filter(enabled_at=None).update(enabled_at=timezone.now())
     elif enabled is not None:
         turn_off(webhook)
-    return row.get()
+    return audit.note("change", row.get()) if row.values().get() != before else row.get()
+
+
+@transaction.atomic
+def delete_webhook(webhook: Webhook) -> None:
+    audit.note("delete", webhook).delete()
 
 
 def _owned(project: Project | None, user: User) -> Project | None:
@@ -97,6 +104,7 @@ def _checked_events(events: Sequence[str]) -> list[str]:
 def replace_secret(webhook: Webhook) -> str:
     secret = new_secret()
     Webhook.objects.filter(pk=webhook.pk).update(sealed_secret=encrypt(secret))
+    audit.note("secret", webhook)
     return secret
 
 
@@ -105,6 +113,7 @@ def send_test(webhook: Webhook) -> Delivery:
     allowed_url(webhook.url)
     delivery = trial_message(webhook).to(webhook, tries=1)
     delivery.save()
+    audit.note("test", webhook)
     delivery.refresh_from_db()
     return delivery
 
@@ -116,4 +125,4 @@ def send_again(delivery: Delivery) -> Delivery:
     if not settled.update(status=Delivery.Status.PENDING, tries_left=1, next_attempt_at=Now()):
         raise Conflict("This delivery is still pending.")
     delivery.refresh_from_db()
-    return delivery
+    return audit.note("resend", delivery)

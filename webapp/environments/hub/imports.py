@@ -9,6 +9,7 @@ from webapp.accounts.models import Project, User
 from webapp.environments.models import HubImport
 from webapp.errors import MAX_NAME_LENGTH, checked_name
 from webapp.jobs.dispatch import WAITING
+from webapp.projects import audit
 from webapp.projects.services import usual_project
 from webapp.workers.scheduler import schedule_soon
 
@@ -45,7 +46,7 @@ def start_hub_import(
         max_rows=max_rows,
     )
     schedule_soon()
-    return job
+    return audit.note("create", job)
 
 
 def default_import_name(repository: str, config: str, split: str) -> str:
