@@ -13,6 +13,7 @@ from webapp.tables.table import MAX_BYTES, Table, invalid, too_many_bytes
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 JSON_START = re.compile(r"""\s*+(\{\s*+["'}]|\[\s*+[\[\]{"])""")
 JSON_LINE = re.compile(r'[\r\n]\[?\{\s*"[^"]|[\r\n]\[[\r\n]')
+BINARY_HEADER = re.compile(r"[^\r\n]*?[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 WORKBOOK = re.compile(rb"PK\x03\x04.{26}(\[Content_Types\]|_rels/|docProps/|xl/)", re.DOTALL)
 OTHER_FORMATS = {
@@ -77,6 +78,8 @@ def _read_text(text: str, suffix: str) -> Table:
         raise invalid("the file is empty")
     if text.startswith("```"):
         raise invalid("line 1: the data is wrapped in a Markdown code block. Remove the ``` lines around it")
+    if BINARY_HEADER.match(text) and not JSON_START.match(text):
+        raise invalid("the file is binary, not text. Upload CSV, TSV, JSONL, JSON, Parquet or Excel")
     named_json = suffix in (".json", *JSON_LINES_SUFFIXES)
     # JSON below a stray first line must fail as JSON, and not pass as a column of text.
     has_json_line = suffix not in (".csv", ".tsv") and JSON_LINE.search(text, 0, 1000)

@@ -155,11 +155,11 @@ def test_awkward_delimited_files(content, rows):
         ("Report for May\n\na,b\n1,2\n3\n4\n", "line 5"),
         ("user prompt text\nSay a,b\nSay c,d\n", "could be a title"),
         ("a,b\ncafé,1\n".encode() + b"caf\xe9,2\n", "line 3: this is not valid UTF-8"),
-        ("a,b\n1,2\n".encode("utf-16")[:-1], "not valid UTF-16"),
-        ("a,b\nПривет мир,1\n".encode("cp1251"), "line 2: the text is in an encoding"),
+        ("a,b\n1,2\n".encode("utf-16")[:-1], "cut short"),
+        ("a,b\nПривет мир,1\n".encode("cp1251"), "in an encoding other than"),
         ("a,b\nこんにちは,1\n".encode("shift_jis"), "Save the file as UTF-8"),
         ("a,b\n你好世界,1\n".encode("gbk"), "Save the file as UTF-8"),
-        ("a,b\ncafé,1\n".encode("mac_roman"), "Save the file as UTF-8"),
+        ("a,b\n“Hi” – it’s fine…,1\n".encode("mac_roman"), "Save the file as UTF-8"),
         (as_zip("[Content_Types].xml"), "not a workbook"),
         ("a,b\n,(kg)\nx,1\n", "line 2: this looks like a row of units"),
         ('a,b\nx,"1,000"\ny,2\nTotal,1002\n', "line 4: this is a row of totals"),
@@ -187,6 +187,12 @@ def test_awkward_delimited_files(content, rows):
 )
 def test_refusals_name_the_cause(content, expected):
     assert expected in refusal(content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32-be"])
+@given(text=st.text(st.characters(categories=["L", "N", "S"]), min_size=1, max_size=12))
+def test_unicode_is_never_taken_for_another_encoding(encoding, text):
+    assert read(f"a,b\n1,{text}\n".encode(encoding)).rows == [{"a": "1", "b": text}]
 
 
 def test_text_in_a_json_file_is_not_taken_for_a_column():
