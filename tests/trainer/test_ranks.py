@@ -74,7 +74,7 @@ async def test_ddp_on_two_nodes_gives_the_gradients_of_one(tiny_model):
         assert two.token_budget < 24
 
 
-async def test_ddp_with_lora_and_kl_can_save_after_a_peer_is_killed(tiny_model, tmp_path):
+async def test_ddp_with_lora_and_kl_can_save_after_a_rank_is_killed(tiny_model, tmp_path):
     config, before = configured(tiny_model, DDP, **LORA_WITH_KL), listening(psutil.Process())
     async with alone(config) as one, together(config) as two:
         opened = (listening(psutil.Process()) | listening(other_ranks()[1])) - before

@@ -1,7 +1,6 @@
 """Run files as text, in and out. The dialect and the outline are those of `coppice run`."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -14,23 +13,19 @@ from rollouts.schema import parse
 from webapp.launching.outline import Launch, outlined
 from webapp.projects.scope import usable
 from webapp.run_files.run_file import Outline
-from webapp.run_files.yaml_file import SCALARS
-from webapp.run_files.yaml_file import _Loader as Loader
+from webapp.run_files.yaml_file import SCALARS, Lines, TooManyValues, YamlError, load_yaml
 from webapp.runs.mixing import MixEntry, mix_of
 from webapp.runs.models import Checkpoint, Run
 
 FIELD = "yaml"
 MAX_BYTES = 128 * 1024
 MAX_VALUES = 5000
-"""With every use of an anchor counted, since a few lines of them can stand for billions."""
 HEADER = "# Launch with `coppice run FILE`. Settings that are left out have their defaults.\n"
 HEADER += "# An environment's id stands for its newest revision.\n"
 INLINE = (
     "The file defines an environment of its own, which only `coppice run` can upload. "
     "Its settings are loaded: choose the environment here."
 )
-Lines = dict[str, int]
-"""Each value's line, by its dotted name."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -75,33 +70,12 @@ def _load(content: str | bytes) -> tuple[Any, Lines]:
     if len(content.encode(errors="replace") if isinstance(content, str) else content) > MAX_BYTES:
         raise TooLarge({FIELD: f"A run file has at most {MAX_BYTES // 1024} KiB."})
     try:
-        loader = Loader(content)
-        if (root := loader.get_single_node()) is None:
-            raise InvalidInput({FIELD: "It is empty. Paste a run file, or choose one."})
-        lines: Lines = {}
-        for count, (name, line) in enumerate(_places(root, "")):
-            if count == MAX_VALUES:
-                raise TooLarge({FIELD: f"A run file has at most {MAX_VALUES:,} values."})
-            lines[name] = line
-        return loader.construct_document(root), lines
-    except yaml.MarkedYAMLError as error:
-        place = f"Line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        since = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise InvalidInput({FIELD: f"{place}{error.problem}{since}."}) from None
-    except RecursionError:
-        raise InvalidInput({FIELD: "It is nested too deeply, or an anchor holds itself."}) from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last two: a misused tag.
-        raise InvalidInput({FIELD: f"This is not valid YAML: {str(error).splitlines()[0]}."}) from None
-
-
-def _places(node: yaml.Node, prefix: str) -> Iterator[tuple[str, int]]:
-    if isinstance(node, yaml.ScalarNode):
-        return
-    for index, entry in enumerate(node.value):
-        key, value = entry if isinstance(node, yaml.MappingNode) else (None, entry)
-        name = f"{prefix}{key.value[:100] if key else index}"
-        yield name, (key or value).start_mark.line + 1
-        yield from _places(value, f"{name}.")
+        data, lines = load_yaml(content, MAX_VALUES)
+    except YamlError as error:
+        raise (TooLarge if isinstance(error, TooManyValues) else InvalidInput)({FIELD: str(error)}) from None
+    if data is None:
+        raise InvalidInput({FIELD: "It is empty. Paste a run file, or choose one."})
+    return data, lines
 
 
 def _at_line(name: str, problem: str, lines: Lines) -> str:

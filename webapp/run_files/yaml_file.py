@@ -1,7 +1,7 @@
 """YAML as people expect it: `3e-5` is a number, `no` and dates are text, and a repeated key is an error."""
 
-import functools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ SCALARS = {
     "float": r"[-+]?(\.[0-9]+|(0|[1-9][0-9_]*)(\.[0-9]*)?)([eE][-+]?[0-9]+)?",
     "merge": r"<<",
 }
+Lines = dict[str, int]
+"""Each value's line, by its dotted name."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -41,31 +43,52 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _values_in(root: yaml.Node) -> int:
-    @functools.cache
-    def count(node: yaml.Node | tuple[yaml.Node, yaml.Node]) -> int:
-        if isinstance(node, tuple):
-            return count(node[1])
-        return 1 if isinstance(node, yaml.ScalarNode) else 1 + sum(map(count, node.value))
+class YamlError(CoppiceError):
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(f"Line {line}: {problem}" if line else problem)
+        self.problem, self.line = problem, line
 
-    return count(root)
+
+class TooManyValues(YamlError):
+    pass
+
+
+def load_yaml(content: str | bytes, max_values: int = MAX_VALUES) -> tuple[Any, Lines]:
+    try:
+        loader = _Loader(content)
+        if (root := loader.get_single_node()) is None:
+            return None, {}
+        lines: Lines = {}
+        for count, (name, line) in enumerate(_places(root, "")):
+            if count == max_values:
+                raise TooManyValues(f"It has more than the limit of {max_values:,} values.")
+            lines[name] = line
+        return loader.construct_document(root), lines
+    except yaml.MarkedYAMLError as error:
+        since = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise YamlError(
+            f"{error.problem}{since}.", error.problem_mark and error.problem_mark.line + 1
+        ) from None
+    except RecursionError:
+        raise YamlError("It is nested too deeply, or an anchor holds itself.") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last two: a misused tag.
+        raise YamlError(f"It is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
 def read_yaml(path: Path) -> Any:
     try:
-        loader = _Loader(path.read_bytes())
-        if (root := loader.get_single_node()) is None:
-            return None
-        if _values_in(root) > MAX_VALUES:
-            raise CoppiceError(f"{path} has more than the limit of {MAX_VALUES:,} values.")
-        return loader.construct_document(root)
+        return load_yaml(path.read_bytes())[0]
     except OSError as error:
         raise CoppiceError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        since = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise CoppiceError(f"{path}{place}: {error.problem}{since}.") from None
-    except RecursionError:
-        raise CoppiceError(f"{path} is nested too deeply, or an anchor holds itself.") from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The last two: a misused tag.
-        raise CoppiceError(f"{path} is not valid YAML: {error}") from None
+    except YamlError as error:
+        raise CoppiceError(f"{path}{f', line {error.line}' if error.line else ''}: {error.problem}") from None
+
+
+def _places(node: yaml.Node, prefix: str) -> Iterator[tuple[str, int]]:
+    if isinstance(node, yaml.ScalarNode):
+        return
+    for index, entry in enumerate(node.value):
+        key, value = entry if isinstance(node, yaml.MappingNode) else (None, entry)
+        name = f"{prefix}{key.value[:100] if key else index}"
+        yield name, (key or value).start_mark.line + 1
+        yield from _places(value, f"{name}.")

@@ -93,7 +93,7 @@ def test_an_uploaded_file_that_defines_its_environment_gives_its_settings(client
         ("# nothing", "yaml", "It is empty"),
         (b"\xff\x00\x01", "yaml", "not valid YAML"),
         pytest.param("[" * 2000, "yaml", "nested too deeply", id="nested"),
-        pytest.param(LAUGHS, "yaml", "at most 5,000 values", id="anchors"),
+        pytest.param(LAUGHS, "yaml", "limit of 5,000 values", id="anchors"),
         pytest.param("#" * 200_000, "yaml", "at most 128 KiB", id="large"),
     ],
 )

@@ -7,7 +7,7 @@ from rollouts.collection.mixture import Source
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.jobs.evaluation import run_evaluation
 from trainer.jobs.training import TrainingJob, open_training
-from trainer.learner.distributed.coordinator import ProcessLost
+from trainer.learner.distributed.rendezvous import ProcessLost
 from webapp.automation.mirror.feeding import mirroring
 from webapp.execution.child import first_cause
 from webapp.execution.cores import share_the_machine
