@@ -17,8 +17,8 @@ from drf_spectacular.generators import SchemaGenerator
 
 from tests.fuzzing.cases import AWKWARD_TEXT, chance, crossed, generated, prepared, spoiled
 from tests.fuzzing.effort import EFFORT, deadline
+from tests.support.records import REWARD
 from tests.webapp.admin.test_admin import add_one_of_everything
-from tests.webapp.pages.records import REWARD
 from webapp.accounts.services import create_token, instance_owner
 from webapp.runs.models import Export, Run
 

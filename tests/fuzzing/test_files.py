@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from rollouts.errors import CoppiceError, InvalidInput
 from tests.fuzzing.effort import deadline, examples
 from tests.fuzzing.mutations import mutated
-from tests.webapp.environments.test_workbooks import TABLE, saved
+from tests.webapp.tables.test_workbooks import TABLE, saved
 from webapp.fields import ExactJSONField
 from webapp.launching.run_files import read_run_file
 from webapp.run_files.run_file import load_run_file

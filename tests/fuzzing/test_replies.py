@@ -11,8 +11,8 @@ from rollouts.chat.format import ChatFormat
 from rollouts.types import Call
 from tests.fuzzing.effort import deadline, examples
 from tests.fuzzing.mutations import mutated
-from tests.rollouts.gateway.templates import templated
-from tests.rollouts.test_templates import CALLS, HELLO, RESULT, TOOLS, xml
+from tests.rollouts.chat.test_templates import CALLS, HELLO, RESULT, TOOLS, xml
+from tests.support.chat_templates import templated
 
 pytestmark = [pytest.mark.full, deadline]
 

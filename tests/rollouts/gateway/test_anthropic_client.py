@@ -5,7 +5,7 @@ import pytest
 from anthropic.types import Message
 
 from tests.rollouts.gateway.support import ADD, HELLO, SCHEMA, calls_of, prompt_of
-from tests.rollouts.gateway.templates import templated
+from tests.support.chat_templates import templated
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 TOOLS = [{"name": "add", "description": "Adds.", "input_schema": SCHEMA}]

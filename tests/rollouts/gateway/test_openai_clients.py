@@ -7,7 +7,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from tests.rollouts.gateway.support import ADD, FUNCTION, HELLO, SCHEMA, calls_of, prompt_of
-from tests.rollouts.gateway.templates import templated
+from tests.support.chat_templates import templated
 from tests.support.scripted import TOKENIZER
 
 both_ways = pytest.mark.parametrize("stream", [False, True])

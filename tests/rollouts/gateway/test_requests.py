@@ -16,7 +16,7 @@ from tests.rollouts.gateway.support import (
     policy,
     prompt_of,
 )
-from tests.rollouts.gateway.templates import templated
+from tests.support.chat_templates import templated
 
 CHAT = BODIES["chat/completions"]
 CALL = {"id": "c", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}

@@ -1,1 +1,1 @@
-from tests.webapp.pages.records import owner, run  # noqa: F401
+from tests.support.records import owner, run  # noqa: F401

@@ -9,7 +9,7 @@ from django.contrib.auth.models import Group
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from tests.webapp.pages.records import SHOWN, make_run
+from tests.support.records import SHOWN, make_run
 from webapp.accounts.models import ProjectRecord
 from webapp.accounts.services import create_sign_in_path, create_token
 from webapp.environments.models import ConnectionTest, Secret

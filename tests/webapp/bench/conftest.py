@@ -5,9 +5,9 @@ import pytest
 from django.db import connections
 
 from rollouts import types
+from tests.support.records import AWKWARD, owner  # noqa: F401
 from tests.webapp.api.conftest import api, bearer  # noqa: F401
 from tests.webapp.bench.support import HACKABLE, rewards_of
-from tests.webapp.pages.records import AWKWARD, owner  # noqa: F401
 from webapp.demo import recipe
 from webapp.environments.services import Draft, create_dataset, create_environment
 from webapp.jobs.database_thread import database_thread

@@ -3,9 +3,9 @@ from datetime import timedelta
 
 import pytest
 
+from tests.support.records import AWKWARD
 from tests.webapp.bench.support import HACKABLE, perform_job, rewards_of
 from tests.webapp.pages.html_forms import fields_of
-from tests.webapp.pages.records import AWKWARD
 from webapp.bench.models import Trial
 from webapp.demo import recipe
 

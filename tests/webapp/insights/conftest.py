@@ -1,1 +1,1 @@
-from tests.webapp.pages.records import environment, owner, run  # noqa: F401
+from tests.support.records import environment, owner, run  # noqa: F401

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from rollouts import types
-from tests.webapp.pages.records import AWKWARD, REWARD, SHOWN, make_environment
+from tests.support.records import AWKWARD, REWARD, SHOWN, make_environment
 from tests.webapp.pages.test_runs import queries_of
 from webapp.environments.services import draft_of, keep_discovered, revise_environment
 from webapp.runs.mixing import MixEntry

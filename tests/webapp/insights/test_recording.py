@@ -7,7 +7,7 @@ import pytest
 
 from rollouts.types import Call, Group, Rollout
 from tests.support.metrics import noisy_step
-from tests.webapp.pages.records import make_environment
+from tests.support.records import make_environment
 from trainer.algorithm.advantages import is_flat
 from trainer.algorithm.batch import make_batch
 from trainer.store.base import EvalRecord, StepRecord

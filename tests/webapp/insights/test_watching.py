@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.webapp.pages.records import make_run
+from tests.support.records import make_run
 from webapp.insights import logs
 from webapp.insights.curves import thinned
 from webapp.runs.models import Checkpoint, Evaluation, Part, Run, Step

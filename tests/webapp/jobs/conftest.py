@@ -4,7 +4,7 @@ import os
 import pytest
 from django.db import connection
 
-from tests.webapp.jobs.driver import Driver
+from tests.webapp.execution.driver import Driver
 from webapp.accounts.services import instance_owner
 from webapp.environments.services import Draft, create_dataset, create_environment
 from webapp.jobs.database_thread import database_thread

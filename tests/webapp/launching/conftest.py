@@ -1,2 +1,2 @@
+from tests.support.records import environment, owner, run  # noqa: F401
 from tests.webapp.api.conftest import api, bearer  # noqa: F401
-from tests.webapp.pages.records import environment, owner, run  # noqa: F401

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.support.records import make_environment
 from tests.webapp.pages.html_forms import fields_of
-from tests.webapp.pages.records import make_environment
 from trainer.config import RunConfig
 from webapp.launching.presets import PRESETS
 from webapp.runs.models import Run

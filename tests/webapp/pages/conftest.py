@@ -1,1 +1,1 @@
-from tests.webapp.pages.records import dataset, environment, owner, run  # noqa: F401
+from tests.support.records import dataset, environment, owner, run  # noqa: F401

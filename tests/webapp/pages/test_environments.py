@@ -2,8 +2,8 @@ import re
 
 from django.core.files.uploadedfile import SimpleUploadedFile
 
+from tests.support.records import REWARD, SHOWN
 from tests.webapp.pages.html_forms import fields_of
-from tests.webapp.pages.records import REWARD, SHOWN
 from webapp.environments.models import Dataset, Environment
 from webapp.environments.services import Draft, create_environment
 

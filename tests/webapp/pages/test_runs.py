@@ -1,7 +1,7 @@
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from tests.webapp.pages.records import (
+from tests.support.records import (
     SHOWN,
     add_evaluation,
     add_group,

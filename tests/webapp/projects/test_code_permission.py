@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rollouts.providers.registry import BUILT_IN
-from tests.webapp.pages.records import REWARD
+from tests.support.records import REWARD
 from tests.webapp.projects.conftest import own_records, person
 from trainer.config import RunConfig
 from webapp.bench.models import Fork

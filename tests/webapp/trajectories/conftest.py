@@ -1,7 +1,7 @@
 import pytest
 
 from rollouts import types
-from tests.webapp.pages.records import environment, owner, run  # noqa: F401
+from tests.support.records import environment, owner, run  # noqa: F401
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Evaluation, Run
 from webapp.runs.services import launch_training

@@ -5,7 +5,7 @@ import tracemalloc
 
 from asgiref.sync import async_to_sync
 
-from tests.webapp.pages.records import AWKWARD
+from tests.support.records import AWKWARD
 from tests.webapp.trajectories.conftest import said, store
 from webapp.trajectories import exporting
 

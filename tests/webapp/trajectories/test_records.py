@@ -1,5 +1,5 @@
 from rollouts import types
-from tests.webapp.pages.records import make_run
+from tests.support.records import make_run
 from webapp.accounts.services import instance_owner
 from webapp.trajectories.models import Group
 from webapp.trajectories.records import load_groups, save_rollouts

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from rollouts import types
 from rollouts.chat.pieces import pieces_of
 from tests.support.models import tiny_tokenizer
-from tests.webapp.pages.records import SHOWN, make_dataset
+from tests.support.records import SHOWN, make_dataset
 from tests.webapp.trajectories.conftest import said, store
 from webapp.trajectories.models import Group, Rollout, RunVocabulary, Vocabulary
 from webapp.trajectories.tokens import tokens_of

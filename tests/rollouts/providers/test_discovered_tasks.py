@@ -6,8 +6,8 @@ from rollouts.collection.mixture import Source, open_mixture
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput
 from rollouts.schema import parse
-from tests.rollouts.test_openenv import FIRST, KEY, STATE, WON, answering
-from tests.rollouts.test_openenv_harness import FACTORY
+from tests.rollouts.providers.test_openenv import FIRST, KEY, STATE, WON, answering
+from tests.rollouts.providers.test_openenv_harness import FACTORY
 from tests.support.scripted import play, python_reward
 
 HARNESS = {"kind": "openenv_harness", "code": FACTORY, "tasks": 2}

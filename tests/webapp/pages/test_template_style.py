@@ -1,6 +1,6 @@
 from pathlib import Path
 
-TEMPLATES = Path(__file__).parents[1] / "templates"
+TEMPLATES = Path(__file__).parents[3] / "templates"
 MAX_LINE_LENGTH = 160
 
 

@@ -32,7 +32,7 @@ from tests.support.ranks import (
     together,
 )
 from tests.support.training import series, train
-from tests.trainer.test_invariant import plain
+from tests.trainer.learner.test_invariant import plain
 
 KILLED = r"Learner process 1 was killed \(SIGKILL\)"
 

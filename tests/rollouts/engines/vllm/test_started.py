@@ -140,7 +140,7 @@ async def main():
         await asyncio.sleep(60)
 asyncio.run(main())
 """
-    options = {"cwd": Path(__file__).parents[3], "env": {**os.environ, "TMPDIR": str(tmp_path)}}
+    options = {"cwd": Path(__file__).parents[4], "env": {**os.environ, "TMPDIR": str(tmp_path)}}
     with psutil.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, **options) as parent:
         await asyncio.to_thread(parent.stdout.readline)
         descendants = parent.children(recursive=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rollouts import CoppiceError
 from rollouts.types import Group, Rollout
-from tests.webapp.jobs.driver import GROUPS, fates, is_locked
+from tests.webapp.execution.driver import GROUPS, fates, is_locked
 from trainer.store.base import EvalRecord
 from trainer.store.manifest import FILE, Consumed
 from webapp.execution.postgres import rollback, store

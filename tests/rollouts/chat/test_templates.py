@@ -10,7 +10,7 @@ from rollouts import Outcome, Policy
 from rollouts.chat.format import ChatFormat
 from rollouts.policy import recorded_rollout
 from rollouts.types import Call
-from tests.rollouts.gateway.templates import templated
+from tests.support.chat_templates import templated
 from tests.support.scripted import play, python_reward, scripted_sampler
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -2,7 +2,7 @@ import pytest
 from django.db import transaction
 
 from rollouts import CoppiceError
-from tests.webapp.jobs.driver import fates, is_locked
+from tests.webapp.execution.driver import fates, is_locked
 from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Fork
 from webapp.execution.postgres import retention

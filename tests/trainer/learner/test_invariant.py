@@ -14,7 +14,7 @@ from rollouts.modeling import attention
 from rollouts.traces import link_calls
 from rollouts.types import Call, Group, Rollout
 from tests.support.models import ARCHITECTURES, save_tiny_model
-from tests.trainer.test_reference_values import SETTINGS
+from tests.trainer.algorithm.test_reference_values import SETTINGS
 from trainer.algorithm.batch import make_batch
 from trainer.algorithm.losses import Tokens, token_losses
 from trainer.config import RunConfig

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rollouts.test_openenv_harness import FACTORY
+from tests.rollouts.providers.test_openenv_harness import FACTORY
 from tests.support.agents import agent
 from tests.support.scripted import play, python_reward, scripted_sampler
 

@@ -63,7 +63,7 @@ async def test_the_verifier_scores_each_folder_with_the_hidden_columns():
 
 
 async def test_the_first_agent_of_the_docs_needs_no_package():
-    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "agents.md").read_text()
     spec = yaml.safe_load(page.split("```")[1].removeprefix("yaml"))["environment"]
     del spec["dataset"]
     spec["provider"]["command"].insert(1, "-S")

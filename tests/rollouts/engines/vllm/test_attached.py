@@ -9,7 +9,7 @@ from rollouts import CoppiceError
 from rollouts.engines.vllm import load, supervisor
 from rollouts.engines.vllm.launch import open_vllm
 from rollouts.engines.weight_check import StaleWeights
-from tests.rollouts.vllm.mock_server import MockVllm
+from tests.rollouts.engines.vllm.mock_server import MockVllm
 from tests.support.vllm_runs import request, serving, until
 
 either_kind = pytest.mark.parametrize("is_adapter", [True, False], ids=["adapter", "full"])
