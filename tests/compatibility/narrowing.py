@@ -37,6 +37,8 @@ def changes(old, new, where):
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from changes(*pair, f"{where}.{index}")
+    elif isinstance(old, float) and isinstance(new, float) and math.isclose(old, new, abs_tol=1e-12):
+        return  # Postgres adds rows up in any order.
     elif old != new or isinstance(old, bool) != isinstance(new, bool):
         yield f"{where} was {old!r:.200} and is {new!r:.200}"
 

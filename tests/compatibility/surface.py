@@ -34,7 +34,6 @@ from webapp.celery import app as celery
 from webapp.cli import app as command_line
 
 ROOT = Path(rollouts.__file__).parents[1]
-RELEASES = Path(__file__).parent / "releases"
 PACKAGES = ("rollouts", "trainer", "webapp")
 VARIABLE = r"COPPICE_[A-Z_]+|DATABASE_URL|REDIS_URL"
 # Only Coppice's own processes pass these to each other.
@@ -171,7 +170,7 @@ def _tasks():
 
 
 def _run_file():
-    CliRunner().invoke(command_line, ["run", str(RELEASES / "missing.yaml")])  # It imports the schemas.
+    CliRunner().invoke(command_line, ["run", str(ROOT / "missing.yaml")])  # It imports the schemas.
 
     def with_keys(*keys):
         [model] = [each for each in _subclasses(BaseModel) if each.model_fields.keys() >= set(keys)]

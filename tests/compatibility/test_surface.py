@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.compatibility.narrowing import api_breaks, surface_breaks
-from tests.compatibility.surface import RELEASES, openapi, surface
+from tests.compatibility.stored import RELEASES
+from tests.compatibility.surface import openapi, surface
 
 pytestmark = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)
 
