@@ -4,7 +4,7 @@ import zipfile
 from playwright.sync_api import expect
 
 from tests.browser.steps import PATIENT, field, press, write_code
-from tests.support.instance import wait_until
+from tests.support.waiting import wait_until
 
 TABLE = "text,label\n" + "".join(f"name a colour {number} <img src=x>,red\n" for number in range(6))
 SLOW_VOWELS = """\

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.instance import wait_until
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.full

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from tests.docker.files import DOCKER, ROOT, arguments_of, compose_services, copies, documented_command
 from tests.support.installing import install
-from tests.support.instance import wait_until
+from tests.support.waiting import wait_until
 from webapp.local.account import Account
 from webapp.local.conda import conda_programs
 from webapp.local.postgres import running_postgres

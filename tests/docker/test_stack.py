@@ -15,7 +15,8 @@ from websockets.sync.client import connect
 
 from tests.docker.files import generate_secrets
 from tests.docker.stack import Stack, install_wheel
-from tests.support.instance import Instance, wait_until
+from tests.support.instance import Instance
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 

@@ -3,9 +3,9 @@ import zipfile
 
 import yaml
 
-from tests.support.instance import wait_until
 from tests.support.receiver import receiving
 from tests.support.tensorboard import scalars_in
+from tests.support.waiting import wait_until
 
 
 def test_a_scripted_run_is_reported_mirrored_and_exported(instance, environment, tiny_model, tmp_path):

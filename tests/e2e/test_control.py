@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.instance import ROWS, is_alive, wait_until
+from tests.support.instance import ROWS
+from tests.support.waiting import is_alive, wait_until
 
 FAILS_ON_IMPORT = "raise RuntimeError('the answer key is missing')\n\ndef reward(completion):\n    return 0\n"
 

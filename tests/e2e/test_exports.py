@@ -3,7 +3,8 @@ import zipfile
 
 import pytest
 
-from tests.support.instance import ENDED, wait_until
+from tests.support.instance import ENDED
+from tests.support.waiting import wait_until
 
 
 def test_a_lora_checkpoint_is_exported_merged_and_evaluated(instance, environment, tiny_model, tmp_path):

@@ -3,7 +3,8 @@ import ast
 import yaml
 
 import rollouts
-from tests.support.instance import CUSTOM_PROVIDER, ENDED, wait_until
+from tests.support.instance import CUSTOM_PROVIDER, ENDED
+from tests.support.waiting import wait_until
 
 
 def connection_test(instance, **body):

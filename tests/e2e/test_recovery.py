@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.instance import ROWS, VOWELS, wait_until
+from tests.support.instance import ROWS, VOWELS
+from tests.support.waiting import wait_until
 
 DAWDLING = f"""
 import asyncio, random

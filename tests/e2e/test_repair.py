@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.instance import ENDED, VOWELS, wait_until
+from tests.support.instance import ENDED, VOWELS
+from tests.support.waiting import wait_until
 
 
 def ended(instance, path):

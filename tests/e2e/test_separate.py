@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 
-from tests.support.instance import VOWELS, Instance, wait_until
+from tests.support.instance import VOWELS, Instance
 from tests.support.models import save_tiny_model
+from tests.support.waiting import wait_until
 
 SLOW = f"import time\n{VOWELS.rstrip()} + (time.sleep(0.05) or 0)"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.instance import wait_until
+from tests.support.waiting import wait_until
 
 QUESTION = [{"role": "user", "content": "name a colour"}]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.instance import wait_until
+from tests.support.waiting import wait_until
 
 NEVER_RETURNS = "import time\n\ndef reward(completion):\n    time.sleep(3600)\n"
 

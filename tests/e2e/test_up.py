@@ -7,7 +7,9 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.instance import Instance, is_alive, wait_until
+from tests.support.instance import Instance
+from tests.support.waiting import is_alive, wait_until
+from webapp.local.interrupts import ECHO_SECONDS
 
 
 @pytest.fixture
@@ -85,7 +87,8 @@ def test_a_signal_during_the_start_stops_everything(own, on_hangup, stage, delay
 def test_under_nohup_it_outlives_its_terminal(own, on_hangup):
     on_hangup(signal.SIG_IGN)
     own.start().process.send_signal(signal.SIGHUP)
-    time.sleep(2)
+    own.processes("webapp.local.web")[0].kill()  # Only a loop that still runs starts it again.
+    wait_until(lambda: "was started again" in own.output, 60, lambda: own.output)
     assert "Stopping" not in own.output
     assert own.results("runs/") == []
 
@@ -105,7 +108,8 @@ def test_a_second_ctrl_c_does_not_wait_for_a_checkpoint(own, tiny_model):
     processes = own.processes()
     own.processes("webapp.execution.child")[0].suspend()
     own.process.send_signal(signal.SIGINT)
-    time.sleep(2)
+    wait_until(lambda: "Stopping" in own.output, 60, lambda: own.output)
+    time.sleep(ECHO_SECONDS)  # Any sooner, it would count as the same signal.
     assert own.process.poll() is None
     assert own.stop() == 0
     wait_until_gone(processes, 2)
@@ -117,7 +121,8 @@ def test_a_second_signal_ends_a_worker_at_once_and_its_run_goes_on(own, tiny_mod
     [worker], [job] = own.processes("webapp.cli", "worker"), own.job_processes(run)
     job.suspend()
     worker.terminate()
-    time.sleep(2)
+    wait_until(lambda: own.query("SELECT 1 FROM workers_worker WHERE NOT accepting"), 60, lambda: own.output)
+    time.sleep(ECHO_SECONDS)
     assert is_alive(worker)
     worker.terminate()
     wait_until_gone([worker, job], 60)

@@ -15,7 +15,7 @@ from celery import Celery
 
 from tests.faults.stack import DISK_MEGABYTES, PATIENCE_SECONDS
 from tests.faults.victim import Missed
-from tests.support.instance import is_alive, wait_until
+from tests.support.waiting import is_alive, wait_until
 
 
 def kill_learner(run, _):

@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from tests.support.instance import COPPICE, Instance, is_alive, wait_until
+from tests.support.instance import COPPICE, Instance
+from tests.support.waiting import is_alive, wait_until
 
 PATIENCE_SECONDS = 240
 DISK_MEGABYTES = 64

@@ -3,7 +3,8 @@
 from collections import Counter, namedtuple
 
 from tests.faults.stack import PATIENCE_SECONDS, name_of
-from tests.support.instance import ENDED, ROWS, VOWELS, wait_until
+from tests.support.instance import ENDED, ROWS, VOWELS
+from tests.support.waiting import wait_until
 
 GROUPS_PER_STEP, GROUP_SIZE, EPOCHS, EVALUATE_EVERY = 2, 4, 4, 12
 STEPS = EPOCHS * len(ROWS) // GROUPS_PER_STEP

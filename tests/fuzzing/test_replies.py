@@ -65,7 +65,12 @@ def test_any_reply_is_read_and_can_be_continued(family, data):
     json.dumps(reply.message, allow_nan=False)
     assert all(isinstance(each.arguments, dict) and isinstance(each.name, str) for each in reply.tool_calls)
     conversation = [*HELLO, reply.message, RESULT if reply.tool_calls else HELLO[0]]
-    assert chat.ids_after(call, 1, conversation, TOOLS) or chat.render(conversation, TOOLS)
+    afresh = chat.render(conversation, TOOLS)
+    assert "42" in chat.decode(afresh) or not reply.tool_calls
+    if following := chat.ids_after(call, 1, conversation, TOOLS):
+        assert following[0] in chat.stop_ids and afresh[-len(following) :] == following
+    else:  # Only a template that drops or respaces reasoning has cause to start afresh.
+        assert "think>" in text or "reasoning_content" in reply.message or family.endswith("_think")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "llama3_1"])

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 import tomllib
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ import psutil
 import psycopg
 import pytest
 
+from tests.support.waiting import is_alive, wait_until
 from webapp.local.services import RECORD, Services, discard_data
 
 COPPICE = [sys.executable, "-m", "webapp.cli"]
@@ -26,16 +26,6 @@ ROWS = [{"text": f"name a colour {number}"} for number in range(24)]
 VOWELS = (
     "def reward(completion):\n    return sum(c in 'aeiou' for c in completion) / max(len(completion), 1)\n"
 )
-
-
-def wait_until(condition, seconds, describe):
-    """The condition's first true value. `describe` is text, or a function that gives it at the deadline."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"After {seconds} s: {describe() if callable(describe) else describe}")
-        time.sleep(0.2)
-    return value
 
 
 class Instance:
@@ -209,13 +199,6 @@ class Instance:
             return None
 
         return wait_until(reached, seconds, lambda: self.get(f"runs/{run}/"))
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def with_custom_provider(folder):

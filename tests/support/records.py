@@ -1,12 +1,9 @@
-"""Fixtures that the tests of pages and of the admin share. Their text is as awkward as a model's can be."""
+"""Records whose text is as awkward as a model's can be."""
 
 import io
 import json
 
-import pytest
-
 from rollouts import types
-from webapp.accounts.services import instance_owner
 from webapp.environments.models import Task
 from webapp.environments.services import Draft, create_dataset, create_environment
 from webapp.runs.mixing import MixEntry
@@ -38,29 +35,6 @@ RESULTS = {
     "stop_reasons": {"stop": 1.0},
     "pass_at": {"1": {"mean": 0.5, "low": 0.1, "high": 0.9}, "2": {"mean": 0.75, "low": None, "high": None}},
 }
-
-
-@pytest.fixture
-def owner(db, client):
-    """The instance's owner, whom `client` is signed in as."""
-    user = instance_owner()
-    client.force_login(user)
-    return user
-
-
-@pytest.fixture
-def dataset(owner):
-    return make_dataset(owner)
-
-
-@pytest.fixture
-def environment(owner):
-    return make_environment(owner)
-
-
-@pytest.fixture
-def run(owner):
-    return make_run(owner)
 
 
 def make_dataset(user, rows=30):

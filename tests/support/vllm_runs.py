@@ -1,10 +1,7 @@
 """Stands in for a run around the vLLM engine: its settings, its calls, and a learner that publishes weights."""
 
-import asyncio
-import time
 import uuid
 
-import psutil
 import torch
 from safetensors.torch import save_file
 
@@ -36,20 +33,6 @@ def serving(folder, notices=None, *, max_batch=16, vllm=None, **fields):
 def request(prompt=PROMPT, *, seed=0, stop_ids=(), top=0, max_tokens=8, temperature=0.7, **sampling):
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, **sampling)
     return Request(list(prompt), sampling, frozenset(stop_ids), seed, top)
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-async def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not await asyncio.to_thread(condition):
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.02)
 
 
 class WeightSync:

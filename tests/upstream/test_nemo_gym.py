@@ -19,8 +19,9 @@ from rollouts.providers.nemo_gym.launcher import GUEST, GymLauncher
 from rollouts.providers.nemo_gym.plan import make_plan
 from rollouts.runtime.processes import TETHER
 from rollouts.schema import parse
-from tests.support.instance import VOWELS, is_alive, wait_until
+from tests.support.instance import VOWELS
 from tests.support.scripted import scripted_sampler
+from tests.support.waiting import is_alive, wait_until
 from tests.upstream.environments import free_port, upstream_python
 from webapp.local.conda import conda_programs
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.instance import VOWELS, wait_until
+from tests.support.instance import VOWELS
+from tests.support.waiting import wait_until
 from tests.upstream.environments import free_port
 from tests.upstream.openenv_support import SERVERS, harness_example, openenv_serving
 

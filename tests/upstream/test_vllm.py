@@ -21,7 +21,8 @@ from rollouts.engines.vllm import inspection
 from rollouts.engines.vllm.command import server_variables
 from rollouts.engines.vllm.launch import open_vllm
 from rollouts.engines.weight_check import StaleWeights
-from tests.support.vllm_runs import PROMPT, WeightSync, is_alive, request, serving, until
+from tests.support.vllm_runs import PROMPT, WeightSync, request, serving
+from tests.support.waiting import is_alive, until
 from tests.upstream import environments
 from tests.upstream.vllm import save_vllm_model, vllm_test_python
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.instance import Instance, is_alive, wait_until
+from tests.support.instance import Instance
+from tests.support.waiting import is_alive, wait_until
 from tests.upstream.vllm import save_vllm_model, vllm_test_python
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]

@@ -53,16 +53,16 @@ def choose_held_out(tasks: NDArray[np.uint64], wanted: int, seed: int) -> NDArra
 
 
 @transaction.atomic
-def copy_without(repeats: Duplicates, *, user: User) -> Dataset:
+def copy_without(duplicates: Duplicates, *, user: User) -> Dataset:
     """The dataset with only the first of each set of duplicates, or without the rows that the other has."""
-    dataset, kept = repeats.dataset, repeats.remaining()
-    if not repeats.row_count:
+    dataset, kept = duplicates.dataset, duplicates.remaining()
+    if not duplicates.row_count:
         raise Conflict("There are no such rows to leave out.")
     if not len(kept):
         raise Conflict("No row would be left.")
-    left_out = f"that {repeats.other.name} has too" if repeats.other else "that repeat an earlier one"
+    left_out = f"that {duplicates.other.name} has too" if duplicates.other else "that repeat an earlier one"
     origin = f"Copied from {dataset.name} without the rows {left_out}"
-    label = "no overlap" if repeats.other else "no duplicates"
+    label = "no overlap" if duplicates.other else "no duplicates"
     return _subset(dataset, kept, label, origin, user, dataset.held_out)
 
 

@@ -11,8 +11,8 @@ import pytest
 from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.providers.base import Resources
 from rollouts.providers.upstream import HarnessConfig
-from tests.support.instance import is_alive
 from tests.support.scripted import play
+from tests.support.waiting import is_alive
 
 FACTORY = """
 import json, os, signal, subprocess, sys, time, urllib.request

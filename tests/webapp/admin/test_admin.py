@@ -39,21 +39,21 @@ def add_one_of_everything(owner):
 
 
 @pytest.mark.parametrize("model", [*OURS, Group], ids=lambda model: model._meta.label)
-def test_every_page_of_every_model_answers(client, owner, model):
+def test_every_page_of_every_model_answers(browser, owner, model):
     add_one_of_everything(owner)
     path, first = path_of(model), model.objects.earliest("pk").pk
     columns = range(len(admin.site.get_model_admin(model).list_display))
     pages = ["", "?q=first", "?q=12", "?_facets=1", *(f"?o={at}" for at in columns)]
     for page in [*pages, f"{first}/change/", f"{first}/history/"]:
-        assert client.get(path + page).status_code == 200, page
+        assert browser.get(path + page).status_code == 200, page
     for page in ("add/", f"{first}/delete/"):
-        assert client.get(path + page).status_code in ((403,) if model in EVIDENCE else (200, 403)), page
+        assert browser.get(path + page).status_code in ((403,) if model in EVIDENCE else (200, 403)), page
 
 
-def test_lists_make_no_query_for_each_row(client, owner):
+def test_lists_make_no_query_for_each_row(browser, owner):
     def count(model):
         with CaptureQueriesContext(connection) as queries:
-            client.get(path_of(model))
+            browser.get(path_of(model))
         return len(queries)
 
     add_one_of_everything(owner)
@@ -62,34 +62,34 @@ def test_lists_make_no_query_for_each_row(client, owner):
     assert {model: count(model) for model in OURS} == before
 
 
-def test_nothing_but_a_name_can_be_changed(client, owner):
+def test_nothing_but_a_name_can_be_changed(browser, owner):
     add_one_of_everything(owner)
     run = Run.objects.get()
     for model in EVIDENCE:
-        response = client.post(f"{path_of(model)}{model.objects.earliest('pk').pk}/change/", {"name": "new"})
+        response = browser.post(f"{path_of(model)}{model.objects.earliest('pk').pk}/change/", {"name": "new"})
         assert response.status_code == (302 if issubclass(model, ProjectRecord) else 403), model
-    client.post(f"{path_of(Run)}{run.pk}/change/", {"name": "renamed", "status": "succeeded", "step": 9})
+    browser.post(f"{path_of(Run)}{run.pk}/change/", {"name": "renamed", "status": "succeeded", "step": 9})
     assert Run.objects.values_list("name", "status", "step").get() == ("renamed", "running", 2)
 
 
-def test_a_rollout_reads_as_a_conversation_and_can_be_searched(client, run):
-    page = client.get(f"{path_of(Rollout)}{Rollout.objects.earliest('pk').pk}/change/").text
+def test_a_rollout_reads_as_a_conversation_and_can_be_searched(browser, played_run):
+    page = browser.get(f"{path_of(Rollout)}{Rollout.objects.earliest('pk').pk}/change/").text
     assert all(text in page for text in ("Coppice admin", 'data-role="tool"', "I should add.", SHOWN))
-    assert client.get(path_of(Rollout), {"q": "broke"}).context["cl"].result_count == 2
+    assert browser.get(path_of(Rollout), {"q": "broke"}).context["cl"].result_count == 2
 
 
-def test_json_columns_can_be_searched(client, run):
-    found = client.get("/admin/environments/task/", {"q": '"question 17"'}).context["cl"].result_list
+def test_json_columns_can_be_searched(browser, played_run):
+    found = browser.get("/admin/environments/task/", {"q": '"question 17"'}).context["cl"].result_list
     assert [task.index for task in found] == [17]
 
 
-def test_nul_in_a_filter_or_search_is_no_server_error(client, run):
-    assert client.get(path_of(Rollout), {"stop_reason": "\0"}).status_code == 400
-    assert client.get(path_of(Rollout), {"q": "\0"}).status_code == 200
+def test_nul_in_a_filter_or_search_is_no_server_error(browser, played_run):
+    assert browser.get(path_of(Rollout), {"stop_reason": "\0"}).status_code == 400
+    assert browser.get(path_of(Rollout), {"q": "\0"}).status_code == 200
 
 
-def test_a_secret_is_shown_neither_plain_nor_sealed(client, owner):
+def test_a_secret_is_shown_neither_plain_nor_sealed(browser, owner):
     add_one_of_everything(owner)
     for model in (Secret, ConnectionTest):
-        page = client.get(f"{path_of(model)}{model.objects.get().pk}/change/").text
+        page = browser.get(f"{path_of(model)}{model.objects.get().pk}/change/").text
         assert "routing" in page and "sesame" not in page and "gAAAA" not in page

@@ -9,7 +9,7 @@ from django.db import connection
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.instance import wait_until
+from tests.support.waiting import wait_until
 from webapp.runs import consumers, feed
 from webapp.runs.models import Run, emit
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.db import connection
 
-from tests.webapp.api.conftest import Api
+from tests.support.api import Api
 from webapp.accounts.models import User
 from webapp.accounts.services import create_token
 from webapp.automation import idempotency

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from tests.support.instance import wait_until
 from tests.support.tensorboard import scalars_in
+from tests.support.waiting import wait_until
 from tests.upstream.environments import upstream_python
 from webapp.automation.mirror import feeding
 from webapp.jobs.lease import Lease

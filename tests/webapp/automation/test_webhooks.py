@@ -8,8 +8,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from tests.support.instance import wait_until
 from tests.support.receiver import receiving
+from tests.support.waiting import wait_until
 from webapp.automation.models import Delivery, Webhook
 from webapp.automation.webhooks import sending
 from webapp.automation.webhooks.collecting import collect

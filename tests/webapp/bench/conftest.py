@@ -2,15 +2,12 @@ import io
 import json
 
 import pytest
-from django.db import connections
 
 from rollouts import types
-from tests.support.records import AWKWARD, owner  # noqa: F401
-from tests.webapp.api.conftest import api, bearer  # noqa: F401
+from tests.support.records import AWKWARD
 from tests.webapp.bench.support import HACKABLE, rewards_of
 from webapp.demo import recipe
 from webapp.environments.services import Draft, create_dataset, create_environment
-from webapp.jobs.database_thread import database_thread
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Checkpoint, Evaluation, Run
 from webapp.runs.services import launch_training
@@ -19,7 +16,7 @@ from webapp.trajectories.records import save_rollouts
 
 
 @pytest.fixture
-def environment(owner):  # noqa: F811
+def environment(owner):
     """Task 0's topic is the first of the demo's in training, and the last when held out."""
 
     def dataset(topics):
@@ -56,7 +53,7 @@ def store():
 
 
 @pytest.fixture
-def run(owner, environment, store):  # noqa: F811
+def run(owner, environment, store):
     """Three steps in which repetition takes over, an evaluation and a checkpoint."""
     config = {"model": "tiny", "steps": 3, "lora": {"rank": 4}, "optimizer": {"learning_rate": 0.002}}
     run = launch_training(name="hacked", mix=[MixEntry(environment)], config=config, user=owner)
@@ -72,10 +69,3 @@ def run(owner, environment, store):  # noqa: F811
     )
     Checkpoint.objects.create(run=run, attempt=1, step=3, relative_path="saved/3", size_bytes=9)
     return Run.objects.get(pk=run.pk)
-
-
-@pytest.fixture
-def with_jobs(transactional_db):
-    """For tests that call `perform_job`, whose database thread has a connection of its own."""
-    yield
-    database_thread.submit(connections.close_all).result()

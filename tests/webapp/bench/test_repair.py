@@ -43,7 +43,7 @@ def test_a_providers_score_is_kept_and_a_rewards_failure_is_not():
     assert (rollout.own_reward, rollout.error) == (0.5, None)
 
 
-def test_a_rescore_compares_and_changes_nothing(with_jobs, api, client, run, repaired):
+def test_a_rescore_compares_and_changes_nothing(with_jobs, api, browser, run, repaired):
     stored = list(Rollout.objects.order_by("id").values())
     rescore = api.create("rescores/", run=run.pk)["id"]
     perform_job(Rescore, rescore)
@@ -68,7 +68,7 @@ def test_a_rescore_compares_and_changes_nothing(with_jobs, api, client, run, rep
     path, counts = f"/runs/{run.pk}/rescore/{rescore}/", []
     for change in ("flipped", "same"):
         with CaptureQueriesContext(connection) as queries:
-            page = client.get(path, {"change": change}).text
+            page = browser.get(path, {"change": change}).text
         counts.append(len(queries))
         assert (f'href="/groups/{flipped["group"]}/"' in page) == (change == "flipped")
     assert counts[0] == counts[1] and "&lt;script&gt;" in page and "/fork/?revisions.0=2" in page
@@ -107,9 +107,9 @@ def test_failures_of_the_new_rewards_are_counted(with_jobs, api, owner, environm
         ({"last_step": 0}, "first_step", "no rollouts"),
     ],
 )
-def test_a_bad_rescore_is_refused(api, client, run, repaired, body, field, words):
+def test_a_bad_rescore_is_refused(api, browser, run, repaired, body, field, words):
     assert words in api.post("rescores/", {"run": run.pk, **body}).json()[field][0]
-    page = client.post(f"/runs/{run.pk}/rescore/", body)
+    page = browser.post(f"/runs/{run.pk}/rescore/", body)
     assert page.status_code == 400 and words in page.text
 
 
@@ -124,22 +124,22 @@ def test_rewards_for_other_columns_are_refused(api, environment, run):
     assert "no column 'label'" in api.post("rescores/", {"run": run.pk}).json()["revision"][0]
 
 
-def test_the_page_starts_and_stops_a_rescore(client, run, repaired):
+def test_the_page_starts_and_stops_a_rescore(browser, run, repaired):
     path = f"/runs/{run.pk}/rescore/"
-    location = client.post(path, fields_of(client.get(path)) | {"first_step": "", "last_step": ""})[
+    location = browser.post(path, fields_of(browser.get(path)) | {"first_step": "", "last_step": ""})[
         "Location"
     ]
-    assert "0 of 4 groups" in client.get(location).text and location in client.get(path).text
-    client.post(f"{location}stop/")
+    assert "0 of 4 groups" in browser.get(location).text and location in browser.get(path).text
+    browser.post(f"{location}stop/")
     assert (Rescore.objects.get().status, Rescore.objects.get().revision.number) == ("stopped", 2)
 
 
-def test_the_fork_form_keeps_the_parents_settings(client, run, repaired):
+def test_the_fork_form_keeps_the_parents_settings(browser, run, repaired):
     checkpoint = run.checkpoints.get()
     path = f"/checkpoints/{checkpoint.pk}/fork/"
-    fields = fields_of(client.get(path))
-    assert client.post(path, fields | {"config.steps": "many"}).status_code == 400
-    assert client.post(path, fields).status_code == 302
+    fields = fields_of(browser.get(path))
+    assert browser.post(path, fields | {"config.steps": "many"}).status_code == 400
+    assert browser.post(path, fields).status_code == 302
     fork = Run.objects.latest("id")
     assert fork.config == {**run.config, "model": str(checkpoint.path)}
     assert (fork.name, fork.step, fork.first.revision.number) == ("hacked, forked at step 3", 0, 2)

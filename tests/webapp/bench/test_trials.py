@@ -23,7 +23,7 @@ def tried(api, environment, **body):
     return api.get(f"reward-trials/{trial}/").json()["result"]
 
 
-def test_a_typed_answer_shows_each_component_and_saves_nothing(with_jobs, api, client, environment):
+def test_a_typed_answer_shows_each_component_and_saves_nothing(with_jobs, api, browser, environment):
     rewards = [
         *rewards_of(TALKS),
         {"kind": "length_penalty", "free_tokens": 1, "max_tokens": 5, "weight": 0.5},
@@ -34,7 +34,7 @@ def test_a_typed_answer_shows_each_component_and_saves_nothing(with_jobs, api, c
     assert rollout["components"][0]["printed"] == f"<b>  [secret KEY] {recipe.TOPICS[1]}\n"
     assert rollout["components"][0]["seconds"] > 0 and "probes" not in result
     assert environment.revisions.count() == 1
-    page = client.get(f"/reward-trials/{Trial.objects.get().pk}/").text
+    page = browser.get(f"/reward-trials/{Trial.objects.get().pk}/").text
     assert "&lt;b&gt;  [secret KEY]" in page and "hx-get" not in page
 
 
@@ -44,14 +44,14 @@ def test_an_error_names_its_line_and_spares_the_probes(with_jobs, api, environme
     assert "probes" not in result
 
 
-def test_stored_rollouts_are_shown_beside_their_rewards(with_jobs, api, client, environment, run):
+def test_stored_rollouts_are_shown_beside_their_rewards(with_jobs, api, browser, environment, run):
     result = tried(api, environment, rewards=rewards_of(recipe.REWARD), run=run.pk)
     (group,) = result["groups"]
     assert (group["step"], group["change"], result["probes"]["warnings"]) == (3, "flipped", [])
     assert [(each["before"], each["reward"]) for each in group["rollouts"]] == [(0.5, 1), (1, 0.25)]
 
     assert len(tried(api, environment, run=run.pk, step=1)["probes"]["warnings"]) == 1
-    page = client.get(f"/reward-trials/{Trial.objects.latest('id').pk}/").text
+    page = browser.get(f"/reward-trials/{Trial.objects.latest('id').pk}/").text
     assert "This reward can be gamed" in page and "It broke." in page and "<script>" not in page
 
 
@@ -82,28 +82,28 @@ def test_old_trials_are_forgotten(api, environment):
     assert [each.pk for each in Trial.objects.all()] == [new]
 
 
-def test_the_page_tries_and_saves_what_was_typed(client, environment, run):
+def test_the_page_tries_and_saves_what_was_typed(browser, environment, run):
     path = f"/environments/{environment.pk}/bench/"
-    fields = fields_of(client.get(path)) | {"source": "typed", "answer": AWKWARD[:-1]}
+    fields = fields_of(browser.get(path)) | {"source": "typed", "answer": AWKWARD[:-1]}
     assert fields["rewards.0.code"].replace("\r", "") == HACKABLE
-    client.post(path, fields)
+    browser.post(path, fields)
     assert environment.revisions.count() == 1
 
     fields["rewards.0.code"] = recipe.REWARD
-    assert "hx-get" in client.post(f"{path}try/", fields).text
+    assert "hx-get" in browser.post(f"{path}try/", fields).text
     trial = Trial.objects.get()
     assert (trial.answer, trial.probe, trial.spec["rewards"][0]["code"]) == (
         AWKWARD[:-1],
         True,
         recipe.REWARD,
     )
-    assert "whole number" in client.post(f"{path}try/", fields | {"task": "1.5"}).text
-    assert "message 2" in client.get(f"{path}task/?task=2").text
-    assert "no such task" in client.get(f"{path}task/?task=99999999999").text
+    assert "whole number" in browser.post(f"{path}try/", fields | {"task": "1.5"}).text
+    assert "message 2" in browser.get(f"{path}task/?task=2").text
+    assert "no such task" in browser.get(f"{path}task/?task=99999999999").text
 
-    refused = client.post(path, fields | {"rewards.0.code": "def broken("})
+    refused = browser.post(path, fields | {"rewards.0.code": "def broken("})
     assert refused.status_code == 400 and "def broken(" in refused.text
-    saved = client.post(path, fields | {"run": run.pk, "rescore": ""})
+    saved = browser.post(path, fields | {"run": run.pk, "rescore": ""})
     assert saved["Location"] == f"/runs/{run.pk}/rescore/?environment={environment.pk}"
     first, second = environment.revisions.order_by("number")
     assert second.spec == {**first.spec, "rewards": trial.spec["rewards"]}

@@ -14,7 +14,6 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
 from tests.support.instance import Instance
-from tests.webapp.api.conftest import api, bearer, dataset, definition, environment, owner, run  # noqa: F401
 from webapp.doctor import machine
 from webapp.doctor.diagnosis import within
 from webapp.doctor.instance import Examination
@@ -140,7 +139,7 @@ def test_workers_that_are_missing(examination):
     assert report("shed", ["rollouts", "control"], -1) == "Up: shed, tower"
 
 
-def test_runs_that_are_stuck(examination, run):  # noqa: F811
+def test_runs_that_are_stuck(examination, run):
     def verdict(**fields):
         Run.objects.update(**fields)
         return examination.runs().verdict

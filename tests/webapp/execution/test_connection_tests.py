@@ -32,9 +32,9 @@ REDACTED = "[secret STORED] [secret TYPED]"
 
 
 @pytest.fixture
-def tested(run, patch_jobs):
+def tested(tiny_run, patch_jobs):
     """Runs a test of a provider whose `check` is the given line, with one stored and one unsaved secret."""
-    environment, user = run.first.revision.environment, run.created_by
+    environment, user = tiny_run.first.revision.environment, tiny_run.created_by
     draft = draft_of(environment)
     revise_environment(environment, replace(draft, secrets={"STORED": "open sesame"}), user=user)
 

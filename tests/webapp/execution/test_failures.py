@@ -23,13 +23,16 @@ SingleTurn.play = play
 """
 
 
-def test_a_collector_that_raises_fails_the_run_with_its_traceback(run, patch_jobs):
+def test_a_collector_that_raises_fails_the_run_with_its_traceback(tiny_run, patch_jobs):
     patch_jobs(FAULTY_PROVIDER)
-    supervise(Run, run.pk)
-    run.refresh_from_db()
-    assert (run.status, run.lease_expires_at) == ("failed", None)
-    assert run.error.startswith("LookupError: a bug in the provider\n\nTraceback") and "in play" in run.error
-    assert set(run.groups.values_list("status", flat=True)) == {"dropped"}
+    supervise(Run, tiny_run.pk)
+    tiny_run.refresh_from_db()
+    assert (tiny_run.status, tiny_run.lease_expires_at) == ("failed", None)
+    assert (
+        tiny_run.error.startswith("LookupError: a bug in the provider\n\nTraceback")
+        and "in play" in tiny_run.error
+    )
+    assert set(tiny_run.groups.values_list("status", flat=True)) == {"dropped"}
 
 
 @pytest.mark.parametrize("end", ["os._exit(75)", "os.kill(os.getpid(), 15)"], ids=["saved", "at-once"])
@@ -38,7 +41,9 @@ def test_a_collector_that_raises_fails_the_run_with_its_traceback(run, patch_job
     [("nobody", ("queued", 1)), ("user", ("paused", 0)), ("systemd", ("queued", 0))],
     ids=["nobody", "user", "systemd"],
 )
-def test_a_sigterm_costs_a_restart_unless_it_was_asked_for(run, patch_jobs, monkeypatch, end, asker, outcome):
+def test_a_sigterm_costs_a_restart_unless_it_was_asked_for(
+    tiny_run, patch_jobs, monkeypatch, end, asker, outcome
+):
     patch_jobs(f"import os, sys; sys.stdin.buffer.read(1); {end}")
     shutting_down, watch = threading.Event(), supervisor._watch
     monkeypatch.setattr(supervisor, "shutting_down", shutting_down)
@@ -47,29 +52,29 @@ def test_a_sigterm_costs_a_restart_unless_it_was_asked_for(run, patch_jobs, monk
     def ask_once_it_has_ended(*arguments):
         cause = watch(*arguments)
         if asker == "user":
-            pause_run(run)
+            pause_run(tiny_run)
         elif asker == "systemd":
             threading.Timer(0.3, shutting_down.set).start()
         return cause
 
     monkeypatch.setattr(supervisor, "_watch", ask_once_it_has_ended)
-    supervise(Run, run.pk)
-    run.refresh_from_db()
-    assert (run.status, run.restarts) == outcome
-    assert any("SIGTERM" in notice for notice in run.notices) == (asker == "nobody")
+    supervise(Run, tiny_run.pk)
+    tiny_run.refresh_from_db()
+    assert (tiny_run.status, tiny_run.restarts) == outcome
+    assert any("SIGTERM" in notice for notice in tiny_run.notices) == (asker == "nobody")
 
 
-def test_a_lost_key_fails_the_run_and_says_what_to_do(run, settings):
+def test_a_lost_key_fails_the_run_and_says_what_to_do(tiny_run, settings):
     Secret.objects.create(
-        environment=run.first.revision.environment, name="KEY", sealed=encrypt("open sesame")
+        environment=tiny_run.first.revision.environment, name="KEY", sealed=encrypt("open sesame")
     )
     settings.ENCRYPTION_KEY = "another"
-    supervise(Run, run.pk)
-    run.refresh_from_db()
-    assert run.status == "failed"
+    supervise(Run, tiny_run.pk)
+    tiny_run.refresh_from_db()
+    assert tiny_run.status == "failed"
     assert (
-        "KEY of environment 'words' cannot be decrypted" in run.error
-        and "enter the secret again" in run.error
+        "KEY of environment 'words' cannot be decrypted" in tiny_run.error
+        and "enter the secret again" in tiny_run.error
     )
 
 

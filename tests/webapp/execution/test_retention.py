@@ -17,16 +17,16 @@ from webapp.runs.services import (
 from webapp.serving.models import Endpoint
 
 
-def test_retention_keeps_the_latest_the_best_and_those_that_are_pinned_or_in_use(drive, run):
+def test_retention_keeps_the_latest_the_best_and_those_that_are_pinned_or_in_use(drive, tiny_run):
     driver = drive(checkpoints={"keep": 2})
     uses = {
         1: lambda _: driver.evaluate(0.1),
         2: lambda _: driver.evaluate(0.9),
         3: lambda each: pin_checkpoint(each, pinned=True),
-        4: lambda each: Fork.objects.create(run=run, checkpoint=each),
+        4: lambda each: Fork.objects.create(run=tiny_run, checkpoint=each),
         5: lambda each: Export.objects.create(checkpoint=each, format="merged", status="succeeded"),
         6: lambda each: Endpoint.objects.create(checkpoint=each, status="running"),
-        7: lambda each: Run.objects.filter(pk=run.pk).update(checkpoint=each),
+        7: lambda each: Run.objects.filter(pk=tiny_run.pk).update(checkpoint=each),
         8: lambda each: pin_checkpoint(pin_checkpoint(each, pinned=True), pinned=False),
         9: lambda each: Endpoint.objects.create(checkpoint=each, status="stopped"),
     }
@@ -57,23 +57,23 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-def test_retention_waits_for_whoever_begins_to_use_a_checkpoint_and_then_keeps_it(drive, run, use):
+def test_retention_waits_for_whoever_begins_to_use_a_checkpoint_and_then_keeps_it(drive, tiny_run, use):
     driver = drive(checkpoints={"keep": 1})
     checkpoint = driver.do("step save")
     with transaction.atomic():
-        USES[use](run, checkpoint)
+        USES[use](tiny_run, checkpoint)
         assert is_locked(driver.id)
     driver.do("step save step save")
     assert sorted(driver.run.checkpoints.values_list("step", flat=True)) == [1, 3]
 
 
 @pytest.mark.parametrize("use", ["export", "evaluation"])
-def test_a_checkpoint_that_retention_has_just_removed_is_refused(drive, run, use):
+def test_a_checkpoint_that_retention_has_just_removed_is_refused(drive, tiny_run, use):
     driver = drive(checkpoints={"keep": 1})
     checkpoint = driver.do("step save")
     driver.do("step save")
     with pytest.raises(CoppiceError, match="just been removed"):
-        USES[use](run, checkpoint)
+        USES[use](tiny_run, checkpoint)
 
 
 def test_a_clean_up_that_fails_is_done_next_time(drive, monkeypatch):

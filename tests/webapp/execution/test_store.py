@@ -19,8 +19,8 @@ AWKWARD = "a\0b\ud800<script>"
 
 
 @pytest.fixture
-def store(run):
-    yield PostgresStore(Lease.take(Run, run.pk))
+def store(tiny_run):
+    yield PostgresStore(Lease.take(Run, tiny_run.pk))
     database_thread.submit(lambda: connection.close()).result()
 
 
@@ -47,7 +47,7 @@ def test_a_group_comes_back_exactly_and_shared_ids_are_stored_once(store):
         assert cursor.fetchall() == [(4,), (4000,), (4,)]
 
 
-def test_slots_and_draws_are_given_back(store, run):
+def test_slots_and_draws_are_given_back(store, tiny_run):
     def admit(store, limit):
         return asyncio.run(store.admit(limit, version=0))
 
@@ -64,17 +64,20 @@ def test_slots_and_draws_are_given_back(store, run):
     assert [row.status for row in rows] == ["replaced", "trained", "open", "flat", "open"]
     assert asyncio.run(store.load([kept.id])) == [kept]
 
-    run.refresh_from_db()
-    release(run, "queued")
-    assert [ticket.draw for ticket in admit(PostgresStore(Lease.take(Run, run.pk)), 6)] == [2, 4, 5, 6]
+    tiny_run.refresh_from_db()
+    release(tiny_run, "queued")
+    assert [ticket.draw for ticket in admit(PostgresStore(Lease.take(Run, tiny_run.pk)), 6)] == [2, 4, 5, 6]
 
 
-def test_discovered_tasks_are_what_a_resumed_run_gets(store, run):
-    run.environments.update(dataset=None)
-    [source] = sources_of(run, [{}])
+def test_discovered_tasks_are_what_a_resumed_run_gets(store, tiny_run):
+    tiny_run.environments.update(dataset=None)
+    [source] = sources_of(tiny_run, [{}])
     assert source.tasks is None
     rows = [{"prompt": AWKWARD, "seed": 2**60}, {"prompt": "b", "more": [1.5]}]
     asyncio.run(store.record_tasks(0, Tasks("own", rows, source.spec), Tasks("held", rows[1:], source.spec)))
-    [resumed] = sources_of(run, [{}])
+    [resumed] = sources_of(tiny_run, [{}])
     assert (resumed.tasks.rows, resumed.held_out.rows) == (rows, rows[1:])
-    assert (run.first.dataset.columns, run.first.dataset.discovered) == (["prompt", "seed", "more"], True)
+    assert (tiny_run.first.dataset.columns, tiny_run.first.dataset.discovered) == (
+        ["prompt", "seed", "more"],
+        True,
+    )

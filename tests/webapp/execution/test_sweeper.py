@@ -9,13 +9,13 @@ from webapp.launching.models import Preflight
 
 
 @pytest.mark.parametrize("model", [HubImport, PromptPreview, Preflight])
-def test_only_the_logs_of_jobs_that_ended_a_week_ago_are_removed(model, run, settings, tmp_path):
+def test_only_the_logs_of_jobs_that_ended_a_week_ago_are_removed(model, tiny_run, settings, tmp_path):
     settings.COPPICE_HOME = tmp_path
     fields = {
         HubImport: {"repository": "someone/sums"},
-        PromptPreview: {"revision": run.first.revision, "model": "tiny", "max_tokens": 8},
-        Preflight: {"config": run.config},
-    }[model] | {"project": run.project, "created_by": run.created_by}
+        PromptPreview: {"revision": tiny_run.first.revision, "model": "tiny", "max_tokens": 8},
+        Preflight: {"config": tiny_run.config},
+    }[model] | {"project": tiny_run.project, "created_by": tiny_run.created_by}
     remove_old(model)  # Before any such folder exists.
     jobs = [
         model.objects.create(**fields, status=status, ended_at=days and timezone.now() - timedelta(days=days))

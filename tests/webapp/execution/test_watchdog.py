@@ -57,11 +57,11 @@ def stall(run, hang, patch_jobs, tmp_path, monkeypatch):
 
 
 def test_a_stalled_run_says_what_it_awaits_stores_its_stacks_and_restarts(
-    run, patch_jobs, tmp_path, monkeypatch
+    tiny_run, patch_jobs, tmp_path, monkeypatch
 ):
-    stacks = stall(run, "await asyncio.Event().wait()", patch_jobs, tmp_path, monkeypatch)
-    assert run.status == "queued"
-    assert any("'Training', and it awaits the reward 'judge'." in notice for notice in run.notices)
+    stacks = stall(tiny_run, "await asyncio.Event().wait()", patch_jobs, tmp_path, monkeypatch)
+    assert tiny_run.status == "queued"
+    assert any("'Training', and it awaits the reward 'judge'." in notice for notice in tiny_run.notices)
     threads, tasks = stacks.split("== Asyncio tasks ==")
     assert "in perform" in threads and "in score_slowly" in tasks
 
@@ -73,12 +73,12 @@ def test_a_stalled_run_says_what_it_awaits_stores_its_stacks_and_restarts(
     ids=["interpreter's lock", "frozen"],
 )
 def test_a_process_that_cannot_answer_fails_once_its_restarts_are_spent(
-    run, hang, shown, patch_jobs, tmp_path, monkeypatch
+    tiny_run, hang, shown, patch_jobs, tmp_path, monkeypatch
 ):
-    Run.objects.update(config=run.config | {"max_restarts": 0})
+    Run.objects.update(config=tiny_run.config | {"max_restarts": 0})
     monkeypatch.setattr(watchdog, "ANSWER_SECONDS", 4)
-    assert shown in stall(run, hang, patch_jobs, tmp_path, monkeypatch)
-    assert run.status == "failed" and "it awaits the reward 'judge'" in run.error
+    assert shown in stall(tiny_run, hang, patch_jobs, tmp_path, monkeypatch)
+    assert tiny_run.status == "failed" and "it awaits the reward 'judge'" in tiny_run.error
 
 
 class Watched:
@@ -115,19 +115,19 @@ def minutes(monkeypatch, settings, tmp_path):
 
 
 @pytest.fixture
-def watched(run, minutes):
+def watched(tiny_run, minutes):
     """Watches a job of the run, which is running and may stand still for ten minutes."""
-    Lease.take(Run, run.pk)
-    Run.objects.update(config=run.config | {"stall_minutes": 10})
-    run.refresh_from_db()
+    Lease.take(Run, tiny_run.pk)
+    Run.objects.update(config=tiny_run.config | {"stall_minutes": 10})
+    tiny_run.refresh_from_db()
     made = []
     yield lambda job: made.append(Watched(job)) or made[-1]
     for each in made:
         each.dog.close()
 
 
-def test_slow_work_is_no_stall_while_it_moves(run, watched, minutes):
-    learner = watched(run)
+def test_slow_work_is_no_stall_while_it_moves(tiny_run, watched, minutes):
+    learner = watched(tiny_run)
     for _ in range(3):
         assert not any(learner.report(awaited=["a reply"]) for _ in minutes(9))
         learner.report("moves")
@@ -138,20 +138,20 @@ def test_slow_work_is_no_stall_while_it_moves(run, watched, minutes):
     assert [learner.report("polls") for _ in minutes(11)][-1].startswith("Nothing moved for 10 min.")
 
 
-def test_the_page_says_what_a_quiet_run_awaits_until_it_moves(run, watched, minutes):
-    learner = watched(run)
+def test_the_page_says_what_a_quiet_run_awaits_until_it_moves(tiny_run, watched, minutes):
+    learner = watched(tiny_run)
     assert not any(learner.report(awaited=["a rollout of task 3", "the tool 'search'"]) for _ in minutes(3))
-    answer = moving(run, [])
+    answer = moving(tiny_run, [])
     assert answer.tone == "warning" and "awaits the tool 'search', a rollout of task 3." in answer.text
     learner.report("moves")
-    assert moving(run, []).tone != "warning"
+    assert moving(tiny_run, []).tone != "warning"
 
 
-def test_a_learner_and_its_collector_may_wait_for_each_other_but_not_both(run, watched, minutes):
-    run.config |= {"placement": "separate"}
-    learner = watched(run)
+def test_a_learner_and_its_collector_may_wait_for_each_other_but_not_both(tiny_run, watched, minutes):
+    tiny_run.config |= {"placement": "separate"}
+    learner = watched(tiny_run)
     assert not any(learner.report("polls") for _ in minutes(50)), "It has no collector yet."
-    part = Part.objects.create(run=run, run_attempt=1, role="collector", number=1, status="running")
+    part = Part.objects.create(run=tiny_run, run_attempt=1, role="collector", number=1, status="running")
     collector = watched(part)
     for _ in minutes(50):
         time.sleep(0.012)  # Files' times are coarse.
@@ -163,9 +163,9 @@ def test_a_learner_and_its_collector_may_wait_for_each_other_but_not_both(run, w
     assert [learner.report("polls") for _ in minutes(11)][-1]
 
 
-def test_null_switches_it_off(run, watched, minutes):
-    run.config["stall_minutes"] = None
-    learner = watched(run)
+def test_null_switches_it_off(tiny_run, watched, minutes):
+    tiny_run.config["stall_minutes"] = None
+    learner = watched(tiny_run)
     assert not any(learner.report() for _ in minutes(100))
 
 

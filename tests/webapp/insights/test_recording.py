@@ -147,34 +147,34 @@ def test_the_ledger_balances_whatever_happens(owner):
     assert met == {entry.fate for entry in ledger.entries}
 
 
-def test_a_ledger_that_does_not_balance_says_so(client, owner):
+def test_a_ledger_that_does_not_balance_says_so(browser, owner):
     driver = Driver(owner)
     driver.take_steps(1)
-    assert "all accounted for" in client.get(f"/runs/{driver.run.pk}/ledger/").text
+    assert "all accounted for" in browser.get(f"/runs/{driver.run.pk}/ledger/").text
     Tally.objects.all().delete()
-    assert "6 unaccounted for" in client.get(f"/runs/{driver.run.pk}/ledger/").text
-    assert client.get(f"/api/v1/runs/{driver.run.pk}/ledger/").json()["unaccounted"] == 6
+    assert "6 unaccounted for" in browser.get(f"/runs/{driver.run.pk}/ledger/").text
+    assert browser.get(f"/api/v1/runs/{driver.run.pk}/ledger/").json()["unaccounted"] == 6
 
 
-def test_a_finding_is_told_once_and_clears_and_returns(client, owner):
+def test_a_finding_is_told_once_and_clears_and_returns(browser, owner):
     driver = Driver(owner)
     path = f"/runs/{driver.run.pk}"
     driver.take_steps(6, unscored=9, component_errors={"<b>": 9})
     (told,) = driver.findings_told()
     assert (told["kind"], told["step"], told["title"]) == ("unscored", 5, "Many rollouts have no reward")
     assert "28% of 160 rollouts" in told["text"]
-    assert "Reward &#x27;&lt;b&gt;&#x27; failed on 54" in client.get(f"{path}/").text
-    assert client.get(f"/api/v1{path}/health/").json()["correct"]["verdict"] == "Needs a look"
+    assert "Reward &#x27;&lt;b&gt;&#x27; failed on 54" in browser.get(f"{path}/").text
+    assert browser.get(f"/api/v1{path}/health/").json()["correct"]["verdict"] == "Needs a look"
 
     driver.take_steps(13, unscored=0)
-    assert client.get(f"/api/v1{path}/findings/?active=true").json()["results"] == []
-    assert "since cleared" in client.get(f"{path}/health/").text
+    assert browser.get(f"/api/v1{path}/findings/?active=true").json()["results"] == []
+    assert "since cleared" in browser.get(f"{path}/health/").text
     driver.take_steps(3, unscored=32)
-    (found,) = client.get(f"/api/v1{path}/findings/?active=true").json()["results"]
+    (found,) = browser.get(f"/api/v1{path}/findings/?active=true").json()["results"]
     assert (found["step"], found["last_step"], len(driver.findings_told())) == (5, 22, 1)
 
 
-def test_falling_held_out_reward_is_found_when_its_evaluation_is_stored(client, owner):
+def test_falling_held_out_reward_is_found_when_its_evaluation_is_stored(browser, owner):
     driver = Driver(owner)
     driver.evaluate(0.6)
     driver.take_steps(4, reward_mean=0.2)
@@ -182,7 +182,7 @@ def test_falling_held_out_reward_is_found_when_its_evaluation_is_stored(client, 
     driver.evaluate(0.3)
     assert [(each["kind"], each["step"]) for each in driver.findings_told()] == [("held_out_falls", 8)]
     assert (
-        f"before={driver.run.pk}:0&amp;after={driver.run.pk}:8" in client.get(f"/runs/{driver.run.pk}/").text
+        f"before={driver.run.pk}:0&amp;after={driver.run.pk}:8" in browser.get(f"/runs/{driver.run.pk}/").text
     )
     driver.take_steps(1)
     driver.evaluate(0.7)
@@ -202,15 +202,15 @@ def test_metrics_that_overflow_do_not_cost_a_step(owner):
         (["admit", "finish"], "The learner is computing step 1, with 1 more groups in play."),
     ],
 )
-def test_a_running_run_says_what_it_waits_for(client, owner, actions, expected):
+def test_a_running_run_says_what_it_waits_for(browser, owner, actions, expected):
     driver = Driver(owner)
     driver.call("set_phase", "Training")
     for action in actions:
         getattr(driver, action)()
-    assert client.get(f"/api/v1/runs/{driver.run.pk}/health/").json()["moving"]["text"] == expected
+    assert browser.get(f"/api/v1/runs/{driver.run.pk}/health/").json()["moving"]["text"] == expected
 
 
-def test_a_straggler_and_an_overdue_step_are_named(client, owner):
+def test_a_straggler_and_an_overdue_step_are_named(browser, owner):
     driver = Driver(owner)
     driver.call("set_phase", "Training")
     driver.take_steps(1)
@@ -221,5 +221,5 @@ def test_a_straggler_and_an_overdue_step_are_named(client, owner):
     for records in (driver.run.steps, driver.run.events):
         records.update(created_at=long_ago)
     Run.objects.update(attempt_started_at=long_ago)
-    moving = client.get(f"/api/v1/runs/{driver.run.pk}/health/").json()["moving"]
+    moving = browser.get(f"/api/v1/runs/{driver.run.pk}/health/").json()["moving"]
     assert moving["verdict"] == "This step is overdue" and "waits for a slow group" in moving["text"]

@@ -35,35 +35,37 @@ def test_thinning_keeps_the_ends_and_extremes_within_its_points(values, points):
     assert not measured or {min(measured), max(measured)} <= {values[at] for at in kept}
 
 
-def test_a_long_curve_keeps_its_spike_and_a_zoom_has_every_step(client, run):
-    lengthen(run, 2000)
-    whole = curve(client, run, "loss", points=100)
+def test_a_long_curve_keeps_its_spike_and_a_zoom_has_every_step(browser, played_run):
+    lengthen(played_run, 2000)
+    whole = curve(browser, played_run, "loss", points=100)
     assert whole["count"] == 2000 and len(whole["steps"]) <= 100
     assert whole["lines"][0]["values"][whole["steps"].index(777)] == 99
     assert whole["lines"][0]["smoothed"][-1] == pytest.approx(3, abs=0.1)
-    assert curve(client, run, "loss", first=770, last=780)["steps"] == list(range(770, 781))
+    assert curve(browser, played_run, "loss", first=770, last=780)["steps"] == list(range(770, 781))
 
 
-def test_the_page_of_a_long_run_is_bounded_but_offers_everything(client, run):
-    lengthen(run, 2000)
-    page = client.get(f"/runs/{run.pk}/")
+def test_the_page_of_a_long_run_is_bounded_but_offers_everything(browser, played_run):
+    lengthen(played_run, 2000)
+    page = browser.get(f"/runs/{played_run.pk}/")
     assert len(page.content) < 150_000 and len(page.context["snapshot"]["steps"]) < 60
     assert {2, 30, 2000} <= {checkpoint.step for checkpoint, _ in page.context["checkpoints"]}
-    assert len(client.get(f"/runs/{run.pk}/checkpoints/?all").context["checkpoints"]) == 201
+    assert len(browser.get(f"/runs/{played_run.pk}/checkpoints/?all").context["checkpoints"]) == 201
 
 
-def test_curves_have_named_lines_nulls_and_the_later_attempt(client, run):
-    run.steps.filter(step=1).update(metrics={"stop_reasons": {"length": 1}, "reward_mean": None})
-    run.steps.filter(step=2).update(superseded=True)
-    Step.objects.create(run=run, attempt=2, step=2, metrics={"stop_reasons": {"stop": 1}, "reward_mean": 0.5})
-    lines = curve(client, run, "stop_reasons")["lines"]
+def test_curves_have_named_lines_nulls_and_the_later_attempt(browser, played_run):
+    played_run.steps.filter(step=1).update(metrics={"stop_reasons": {"length": 1}, "reward_mean": None})
+    played_run.steps.filter(step=2).update(superseded=True)
+    Step.objects.create(
+        run=played_run, attempt=2, step=2, metrics={"stop_reasons": {"stop": 1}, "reward_mean": 0.5}
+    )
+    lines = curve(browser, played_run, "stop_reasons")["lines"]
     assert {line["name"]: line["values"] for line in lines} == {"length": [1, 0], "stop": [0, 1]}
-    assert curve(client, run, "reward_mean")["lines"][0]["values"] == [None, 0.5]
-    run.evaluations.update(
+    assert curve(browser, played_run, "reward_mean")["lines"][0]["values"] == [None, 0.5]
+    played_run.evaluations.update(
         reward_low=0.5, reward_high=0.75, metrics={"environments": {"a": {"reward_mean": 1}}}
     )
-    assert curve(client, run, "held_out")["band"] == [[0.5], [0.75]]
-    assert curve(client, run, "held_out_environments")["lines"][0]["name"] == "a"
+    assert curve(browser, played_run, "held_out")["band"] == [[0.5], [0.75]]
+    assert curve(browser, played_run, "held_out_environments")["lines"][0]["name"] == "a"
 
 
 @pytest.mark.parametrize(
@@ -77,20 +79,22 @@ def test_curves_have_named_lines_nulls_and_the_later_attempt(client, run):
         ("logs/attempt-1/?offset=-1", 400, "offset"),
     ],
 )
-def test_bad_input_is_named(client, run, path, status, cause):
+def test_bad_input_is_named(browser, played_run, path, status, cause):
     Run.objects.update(attempt=1)
-    response = client.get(f"/api/v1/runs/{run.pk}/{path}")
+    response = browser.get(f"/api/v1/runs/{played_run.pk}/{path}")
     assert response.status_code == status and cause in response.text
 
 
-def test_logs_are_listed_tailed_and_followed_without_cutting_a_character(client, run, settings, tmp_path):
+def test_logs_are_listed_tailed_and_followed_without_cutting_a_character(
+    browser, played_run, settings, tmp_path
+):
     def piece(name="attempt-1", **query):
-        return client.get(f"/api/v1/runs/{run.pk}/logs/{name}/", query).json()
+        return browser.get(f"/api/v1/runs/{played_run.pk}/logs/{name}/", query).json()
 
     settings.COPPICE_HOME = tmp_path
     Run.objects.update(attempt=1)
-    part = Part.objects.create(run=run, run_attempt=1, role="collector", number=1, attempt=1)
-    listed = client.get(f"/api/v1/runs/{run.pk}/logs/").json()["results"]
+    part = Part.objects.create(run=played_run, run_attempt=1, role="collector", number=1, attempt=1)
+    listed = browser.get(f"/api/v1/runs/{played_run.pk}/logs/").json()["results"]
     assert [log["name"] for log in listed] == ["attempt-1", f"part-{part.pk}"]
     assert piece()["text"] == ""
     part.folder.mkdir(parents=True)
@@ -98,7 +102,7 @@ def test_logs_are_listed_tailed_and_followed_without_cutting_a_character(client,
     assert piece(f"part-{part.pk}")["text"] == "nul\0 bad\ufffd\n"
 
     text = "".join(f"{line} {'€' * 30}\n" for line in range(3000))
-    (run.folder / "attempt-1.log").write_text(text)
+    (played_run.folder / "attempt-1.log").write_text(text)
     tail = piece()
     assert text.endswith(f"\n{tail['text']}") and 0 < len(tail["text"].encode()) <= logs.MAX_BYTES
     assert piece(offset=10**30)["next_offset"] == tail["next_offset"] == tail["size"]
@@ -108,15 +112,15 @@ def test_logs_are_listed_tailed_and_followed_without_cutting_a_character(client,
     assert followed == text
 
 
-def test_the_list_of_runs_is_searched_and_filtered(client, run, owner):
+def test_the_list_of_runs_is_searched_and_filtered(browser, played_run, owner):
     def listed(**query):
-        return [each.pk for each in client.get("/", query).context["page"]]
+        return [each.pk for each in browser.get("/", query).context["page"]]
 
     other = make_run(owner, model="Qwen/Qwen3")
     Run.objects.filter(pk=other.pk).update(name="100% second", status="failed")
-    assert listed(search="ROUTING") == [other.pk, run.pk]
+    assert listed(search="ROUTING") == [other.pk, played_run.pk]
     assert listed(search="qwen second") == listed(search="%") == listed(status="failed") == [other.pk]
-    assert listed(environment=run.first.revision.environment_id) == [run.pk]
+    assert listed(environment=played_run.first.revision.environment_id) == [played_run.pk]
     assert listed(kind="evaluation") == listed(search="steps") == listed(search="a\0") == []
-    assert "No run matches" in client.get("/?search=nothing").text
-    assert "Status: Select a valid choice" in client.get("/?status=odd").text
+    assert "No run matches" in browser.get("/?search=nothing").text
+    assert "Status: Select a valid choice" in browser.get("/?status=odd").text

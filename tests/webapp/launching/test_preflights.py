@@ -4,7 +4,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from tests.support.instance import wait_until
+from tests.support.waiting import wait_until
 from tests.webapp.pages.html_forms import fields_of
 from webapp.environments.services import draft_of, revise_environment
 from webapp.execution import supervisor
@@ -17,20 +17,18 @@ CONFIG = {"model": "m", "placement": "separate", "learner": {"processes": 2}, "l
 
 
 @pytest.fixture
-def start(api, environment):
-    return lambda: api.create(
-        "preflights/", name="long", environment=environment.pk, config=CONFIG, priority=4
-    )
+def start(api, routing):
+    return lambda: api.create("preflights/", name="long", environment=routing.pk, config=CONFIG, priority=4)
 
 
-def test_the_form_starts_one_and_its_report_launches_the_same_run_once(client, environment):
-    typed = fields_of(client.get("/runs/new/")) | {"config.seed": "9", "config.lora": "on", "priority": "2"}
-    report = client.post("/runs/new/", typed | {"then": "preflight"}).url
+def test_the_form_starts_one_and_its_report_launches_the_same_run_once(browser, routing):
+    typed = fields_of(browser.get("/runs/new/")) | {"config.seed": "9", "config.lora": "on", "priority": "2"}
+    report = browser.post("/runs/new/", typed | {"then": "preflight"}).url
     preflight = Preflight.objects.get()
     assert report == f"/runs/preflights/{preflight.pk}/" and not Run.objects.exists()
-    assert "lora.rank" in client.get(report).text
-    assert fields_of(client.get(f"/runs/new/?preflight={preflight.pk}"))["config.seed"] == "9"
-    first, second = (client.post(f"{report}launch/").url for _ in range(2))
+    assert "lora.rank" in browser.get(report).text
+    assert fields_of(browser.get(f"/runs/new/?preflight={preflight.pk}"))["config.seed"] == "9"
+    first, second = (browser.post(f"{report}launch/").url for _ in range(2))
     run = Run.objects.get()
     assert first == second == f"/runs/{run.pk}/"
     assert (run.name, run.config, run.priority) == ("routing 1", preflight.config, 2)
@@ -44,9 +42,9 @@ def test_it_asks_for_the_devices_of_the_runs_own_process(api, start):
     assert any("Separate collectors" in each for each in started["not_checked"])
 
 
-def test_an_edited_environment_must_be_checked_again(api, start, environment, owner):
-    path, draft = f"preflights/{start()['id']}/", draft_of(environment)
-    revise_environment(environment, replace(draft, spec={**draft.spec, "retries": 1}), user=owner)
+def test_an_edited_environment_must_be_checked_again(api, start, routing, owner):
+    path, draft = f"preflights/{start()['id']}/", draft_of(routing)
+    revise_environment(routing, replace(draft, spec={**draft.spec, "retries": 1}), user=owner)
     assert api.post(f"{path}launch/").status_code == 409
     again = api.create(f"{path}repeat/")
     assert (
@@ -64,30 +62,28 @@ def test_one_that_is_stopped_has_no_verdict(api, start):
     assert api.post(path).status_code == 409
 
 
-def test_a_process_killed_for_memory_fails_that_check(client, start):
+def test_a_process_killed_for_memory_fails_that_check(browser, start):
     with Lease.take(Preflight, start()["id"]).writing() as job:
         supervisor._conclude(job, supervisor.Ending(-9, "Its process was killed.", is_out_of_memory=True))
     assert [check["name"] for check in Preflight.objects.get().checks if check["verdict"] == "failed"] == [
         "memory"
     ]
-    assert "Launch anyway" in client.get(f"/runs/preflights/{job.pk}/").text
+    assert "Launch anyway" in browser.get(f"/runs/preflights/{job.pk}/").text
 
 
 @pytest.mark.parametrize(
     ("change", "field"),
     [({"kind": "evaluation"}, "kind"), ({"priority": 10**9}, "priority"), ({"config": {}}, "config.model")],
 )
-def test_bad_input_is_refused(api, environment, change, field):
-    response = api.post(
-        "preflights/", {"name": "a", "environment": environment.pk, "config": CONFIG, **change}
-    )
+def test_bad_input_is_refused(api, routing, change, field):
+    response = api.post("preflights/", {"name": "a", "environment": routing.pk, "config": CONFIG, **change})
     assert (response.status_code, list(response.json())) == (400, [field])
 
 
-def test_lists_make_no_query_for_each_row(client, api, start):
+def test_lists_make_no_query_for_each_row(browser, api, start):
     def count():
         with CaptureQueriesContext(connection) as queries:
-            assert client.get("/runs/preflights/").status_code == api.get("preflights/").status_code == 200
+            assert browser.get("/runs/preflights/").status_code == api.get("preflights/").status_code == 200
         return len(queries)
 
     start()

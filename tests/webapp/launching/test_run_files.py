@@ -38,11 +38,11 @@ def test_what_is_written_is_read_back_as_the_same_run(given_config, name):
     assert RunConfig(**launch.config) == config and launch.config.keys() <= given_config.keys()
 
 
-def test_a_runs_file_has_only_its_changes_and_the_command_takes_it(client, api, environment, tmp_path):
+def test_a_runs_file_has_only_its_changes_and_the_command_takes_it(browser, api, routing, tmp_path):
     config = {"model": "m", "steps": 40, "loss": {"name": "dapo"}, "optimizer": {"learning_rate": 1e-6}}
-    body = {"name": 'a "run"\nof mine', "environment": environment.pk, "config": config}
+    body = {"name": 'a "run"\nof mine', "environment": routing.pk, "config": config}
     run = api.create("runs/", **body)
-    response = client.get(f"/runs/{run['id']}/run.yaml")
+    response = browser.get(f"/runs/{run['id']}/run.yaml")
     assert response["Content-Disposition"] == 'attachment; filename="a-run-of-mine.yaml"'
     assert (
         response.text
@@ -52,24 +52,24 @@ def test_a_runs_file_has_only_its_changes_and_the_command_takes_it(client, api, 
     (tmp_path / "run.yaml").write_bytes(response.content)
     loaded = load_run_file(tmp_path / "run.yaml")
     del config["steps"]
-    assert (loaded.environments, loaded.launch["config"]) == ([(environment.pk, 1.0)], config)
+    assert (loaded.environments, loaded.launch["config"]) == ([(routing.pk, 1.0)], config)
     assert api.post("run-files/read/", {"yaml": response.text}).json() == {"launch": body, "notices": []}
 
 
-def test_the_form_goes_to_yaml_and_back(client, environment):
-    typed = fields_of(client.get("/runs/new/")) | {"config.seed": "5", "then": "yaml"}
-    text = fields_of(client.post("/runs/new/", typed))["yaml"]
+def test_the_form_goes_to_yaml_and_back(browser, routing):
+    typed = fields_of(browser.get("/runs/new/")) | {"config.seed": "5", "then": "yaml"}
+    text = fields_of(browser.post("/runs/new/", typed))["yaml"]
     assert "seed: 5" in text and "steps" not in text and not Run.objects.exists()
-    client.post(
-        "/runs/new/", fields_of(client.post("/runs/new/yaml/", {"yaml": text.replace("seed: 5", "seed: 6")}))
+    browser.post(
+        "/runs/new/", fields_of(browser.post("/runs/new/yaml/", {"yaml": text.replace("seed: 5", "seed: 6")}))
     )
     assert Run.objects.get().config["seed"] == 6
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_an_uploaded_file_that_defines_its_environment_gives_its_settings(client, environment, encoding):
+def test_an_uploaded_file_that_defines_its_environment_gives_its_settings(browser, routing, encoding):
     text = "environment: {dataset: rows.csv}\r\nconfig: {model: é, optimizer: {learning_rate: 1e-4}}"
-    page = client.post("/runs/new/yaml/", {"file": SimpleUploadedFile("run.yaml", text.encode(encoding))})
+    page = browser.post("/runs/new/yaml/", {"file": SimpleUploadedFile("run.yaml", text.encode(encoding))})
     fields = fields_of(page)
     assert (fields["config.model"], fields["config.optimizer.learning_rate"]) == ("é", "0.0001")
     assert "choose the environment here" in page.text
@@ -103,9 +103,9 @@ def test_a_problem_names_its_line_or_field(db, text, field, problem):
     assert problem in raised.value.problems[field]
 
 
-def test_a_refused_file_is_shown_again_as_text(client, api, environment):
+def test_a_refused_file_is_shown_again_as_text(browser, api, routing):
     text = "config:\n  model: m\n  <b>bold</b>: 1"
-    page = client.post("/runs/new/yaml/", {"yaml": text})
+    page = browser.post("/runs/new/yaml/", {"yaml": text})
     assert page.status_code == api.post("run-files/read/", {"yaml": text}).status_code == 400
     assert "Line 3" in page.text and "<b>" not in page.text
     assert fields_of(page)["yaml"] == text.replace("\n", "\r\n")

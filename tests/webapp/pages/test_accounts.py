@@ -36,36 +36,36 @@ def test_a_link_leads_nowhere_else(owner, wanted):
     assert Client().get(create_sign_in_path(owner), {"next": wanted}).url == "/"
 
 
-def test_the_owner_sets_a_password_and_needs_it_to_change_it(client, owner):
-    assert client.post("/account/password/", {"new_password1": "x", "new_password2": "x"}).status_code == 400
+def test_the_owner_sets_a_password_and_needs_it_to_change_it(browser, owner):
+    assert browser.post("/account/password/", {"new_password1": "x", "new_password2": "x"}).status_code == 400
     new = {"new_password1": PASSWORD, "new_password2": PASSWORD}
-    assert "Your password is saved" in client.post("/account/password/", new, follow=True).text
-    assert client.post("/account/password/", new).status_code == 400
-    client.post("/sign-out/")
-    assert client.get("/").status_code == 302
-    assert "correct username" in client.post("/sign-in/", {"username": "owner", "password": "no"}).text
-    assert client.post("/sign-in/", {"username": "owner", "password": PASSWORD}).url == "/"
+    assert "Your password is saved" in browser.post("/account/password/", new, follow=True).text
+    assert browser.post("/account/password/", new).status_code == 400
+    browser.post("/sign-out/")
+    assert browser.get("/").status_code == 302
+    assert "correct username" in browser.post("/sign-in/", {"username": "owner", "password": "no"}).text
+    assert browser.post("/sign-in/", {"username": "owner", "password": PASSWORD}).url == "/"
 
 
-def test_a_token_is_shown_once_and_can_be_revoked(client, owner):
-    assert client.post("/account/tokens/", {"name": " "}).status_code == 400
-    secret = re.search(r"cop_[\w-]+", client.post("/account/tokens/", {"name": "laptop"}).text)[0]
+def test_a_token_is_shown_once_and_can_be_revoked(browser, owner):
+    assert browser.post("/account/tokens/", {"name": " "}).status_code == 400
+    secret = re.search(r"cop_[\w-]+", browser.post("/account/tokens/", {"name": "laptop"}).text)[0]
     assert valid_token(secret).user == owner
-    assert secret not in client.get("/account/").text
-    client.post(f"/account/tokens/{owner.tokens.get().pk}/revoke/")
+    assert secret not in browser.get("/account/").text
+    browser.post(f"/account/tokens/{owner.tokens.get().pk}/revoke/")
     assert valid_token(secret) is None
 
 
-def test_another_users_token_cannot_be_revoked(client, owner):
+def test_another_users_token_cannot_be_revoked(browser, owner):
     token, secret = create_token(User.objects.create(username="other"), "theirs")
-    assert client.post(f"/account/tokens/{token.pk}/revoke/").status_code == 404
+    assert browser.post(f"/account/tokens/{token.pk}/revoke/").status_code == 404
     assert valid_token(secret)
 
 
-def test_error_pages_are_styled(client, owner, rf):
+def test_error_pages_are_styled(browser, owner, rf):
     pages = {
-        "Page not found": client.get("/runs/99999999999999999999/"),
-        "Not allowed": client.get("/admin/runs/run/add/"),
+        "Page not found": browser.get("/runs/99999999999999999999/"),
+        "Not allowed": browser.get("/admin/runs/run/add/"),
         "This form has expired": Client(enforce_csrf_checks=True).post("/sign-in/"),
         "Something went wrong": server_error(rf.get("/")),
     }

@@ -24,68 +24,68 @@ EVERY_REWARD = [
 ]
 
 
-def test_an_upload_is_named_after_its_file(client, owner):
-    response = client.post("/datasets/new/", {"file": SimpleUploadedFile("sums.csv", b"q,a\n1+1,2\n")})
+def test_an_upload_is_named_after_its_file(browser, owner):
+    response = browser.post("/datasets/new/", {"file": SimpleUploadedFile("sums.csv", b"q,a\n1+1,2\n")})
     assert response.url == f"/datasets/{Dataset.objects.get(name='sums').pk}/"
-    assert "sums" in client.get("/datasets/").text
+    assert "sums" in browser.get("/datasets/").text
 
 
-def test_a_bad_upload_names_the_line_and_keeps_the_name(client, owner):
+def test_a_bad_upload_names_the_line_and_keeps_the_name(browser, owner):
     file = SimpleUploadedFile("bad.jsonl", b'{"q": 1}\n{"q": \n{"q": 3}\n')
-    response = client.post("/datasets/new/", {"name": "mine", "file": file})
+    response = browser.post("/datasets/new/", {"name": "mine", "file": file})
     assert response.status_code == 400
     assert re.search(r'id="file-problems"><p>Line \d', response.text)
     assert 'value="mine"' in response.text
-    assert "Choose a file" in client.post("/datasets/new/").text
+    assert "Choose a file" in browser.post("/datasets/new/").text
 
 
-def test_rows_are_paged_and_stay_text(client, dataset):
-    first, second = (client.get(f"/datasets/{dataset.pk}/", {"page": page}).text for page in ("junk", 2))
+def test_rows_are_paged_and_stay_text(browser, questions):
+    first, second = (browser.get(f"/datasets/{questions.pk}/", {"page": page}).text for page in ("junk", 2))
     assert SHOWN in first
     assert "question 29" in second and "question 29" not in first
 
 
-def test_the_new_form_needs_only_a_name(client, dataset):
-    fields = fields_of(client.get("/environments/new/"))
-    client.post("/environments/new/", fields | {"name": "starter"})
+def test_the_new_form_needs_only_a_name(browser, questions):
+    fields = fields_of(browser.get("/environments/new/"))
+    browser.post("/environments/new/", fields | {"name": "starter"})
     spec = Environment.objects.get().revision.spec
     assert spec["prompt"]["user"] == "{{ text }}"
     assert "task['label']" in spec["rewards"][0]["code"]
     assert "\r" not in spec["rewards"][0]["code"]
 
 
-def test_every_kind_of_setting_survives_the_edit_form(client, dataset, owner):
+def test_every_kind_of_setting_survives_the_edit_form(browser, questions, owner):
     spec = {
         "prompt": {"system": "  Be brief.\n", "user": "{{ text }}"},
         "provider": {"kind": "tools", "code": "def add(a, b):\n    return a + b\n", "max_turns": 3},
         "rewards": EVERY_REWARD,
         "hidden_columns": ["label"],
     }
-    environment = create_environment(Draft(name="all", dataset=dataset, spec=spec), user=owner)
+    environment = create_environment(Draft(name="all", dataset=questions, spec=spec), user=owner)
     path = f"/environments/{environment.pk}/edit/"
-    assert "Saved as revision 1" in client.post(path, fields_of(client.get(path)), follow=True).text
+    assert "Saved as revision 1" in browser.post(path, fields_of(browser.get(path)), follow=True).text
 
 
-def test_an_edit_makes_a_revision_and_the_old_one_stays_readable(client, environment):
-    path = f"/environments/{environment.pk}/"
-    client.post(f"{path}edit/", fields_of(client.get(f"{path}edit/")) | {"prompt.system": "Sort it."})
-    assert "Sort it." in client.get(path).text
-    assert "Sort it." not in client.get(path, {"revision": 1}).text
-    assert client.get(path, {"revision": 3}).status_code == 404
-    assert "Revision 2" in client.get("/environments/").text
+def test_an_edit_makes_a_revision_and_the_old_one_stays_readable(browser, routing):
+    path = f"/environments/{routing.pk}/"
+    browser.post(f"{path}edit/", fields_of(browser.get(f"{path}edit/")) | {"prompt.system": "Sort it."})
+    assert "Sort it." in browser.get(path).text
+    assert "Sort it." not in browser.get(path, {"revision": 1}).text
+    assert browser.get(path, {"revision": 3}).status_code == 404
+    assert "Revision 2" in browser.get("/environments/").text
 
 
-def test_a_problem_finds_its_reward_after_another_was_removed(client, dataset):
+def test_a_problem_finds_its_reward_after_another_was_removed(browser, questions):
     typed = {
         "name": "mine",
-        "dataset": str(dataset.pk),
+        "dataset": str(questions.pk),
         "prompt.user": "{{ text }}",
         "rewards.1.kind": "think_format",
         "rewards.4.kind": "python",
         "rewards.4.code": "def reward(:\r\n  pass",
         "rewards.4.timeout": "soon",
     }
-    response = client.post("/environments/new/", typed)
+    response = browser.post("/environments/new/", typed)
     assert response.status_code == 400
     assert 'rewards.4.code-problems"><p>The code does not compile: line 1' in response.text
     assert response.text.count('<details class="more" open>') == 1
@@ -93,8 +93,8 @@ def test_a_problem_finds_its_reward_after_another_was_removed(client, dataset):
     assert not Environment.objects.exists()
 
 
-def test_bad_json_and_a_missing_column_are_named(client, dataset):
-    typed = {"name": "mine", "dataset": dataset.pk, "prompt.user": "{{ txet }}"}
-    assert "Did you mean &#x27;text&#x27;?" in client.post("/environments/new/", typed).text
+def test_bad_json_and_a_missing_column_are_named(browser, questions):
+    typed = {"name": "mine", "dataset": questions.pk, "prompt.user": "{{ txet }}"}
+    assert "Did you mean &#x27;text&#x27;?" in browser.post("/environments/new/", typed).text
     typed |= {"rewards.0.kind": "json_schema", "rewards.0.json_schema": "{oops"}
-    assert 'json_schema-problems"><p>This is not valid JSON' in client.post("/environments/new/", typed).text
+    assert 'json_schema-problems"><p>This is not valid JSON' in browser.post("/environments/new/", typed).text

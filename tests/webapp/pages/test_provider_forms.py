@@ -34,18 +34,18 @@ def edit(client, environment, suffix="", **typed):
 
 
 @pytest.mark.parametrize("provider", AWKWARD_PROVIDERS, ids=lambda provider: provider["kind"])
-def test_a_providers_settings_survive_the_edit_form(client, dataset, owner, provider):
+def test_a_providers_settings_survive_the_edit_form(browser, questions, owner, provider):
     spec = {"provider": provider, "prompt": {"user": "{{ text }}"}}
-    environment = create_environment(Draft(name="any", dataset=dataset, spec=spec), user=owner)
-    assert "Saved as revision 1" in edit(client, environment).text
+    environment = create_environment(Draft(name="any", dataset=questions, spec=spec), user=owner)
+    assert "Saved as revision 1" in edit(browser, environment).text
 
 
-def test_the_form_offers_every_provider_before_there_is_a_dataset(client, owner):
-    page = client.get("/environments/new/")
+def test_the_form_offers_every_provider_before_there_is_a_dataset(browser, owner):
+    page = browser.get("/environments/new/")
     assert all(f'data-tags="{each.model_fields["kind"].default}"' in page.text for each in BUILT_IN)
     typed = {"name": "sums", "provider.kind": "reasoning_gym", "provider.generator": "chain_sum"}
-    assert "The provider's tasks" in client.post("/environments/new/", typed, follow=True).text
-    assert 'id="dataset-problems"' in client.post("/environments/new/", {"name": "bare"}).text
+    assert "The provider's tasks" in browser.post("/environments/new/", typed, follow=True).text
+    assert 'id="dataset-problems"' in browser.post("/environments/new/", {"name": "bare"}).text
 
 
 @pytest.mark.parametrize(
@@ -60,34 +60,34 @@ def test_the_form_offers_every_provider_before_there_is_a_dataset(client, owner)
         ({"provider.files.0.key": "../a"}, 'provider.files-problems"><p>&#x27;../a&#x27; is not'),
     ],
 )
-def test_a_mistake_in_a_command_stands_at_its_field(client, dataset, typed, problem):
-    base = {"name": "a", "dataset": dataset.pk, "provider.kind": "command", "provider.command": "true"}
-    assert problem in client.post("/environments/new/", base | typed).text
+def test_a_mistake_in_a_command_stands_at_its_field(browser, questions, typed, problem):
+    base = {"name": "a", "dataset": questions.pk, "provider.kind": "command", "provider.command": "true"}
+    assert problem in browser.post("/environments/new/", base | typed).text
 
 
-def test_secrets_are_added_kept_and_deleted_without_coming_back(client, environment):
+def test_secrets_are_added_kept_and_deleted_without_coming_back(browser, routing):
     secret = {"secrets.0.name": "KEY", "secrets.0.value": " open\r\nsesame\r\n"}
-    refused = edit(client, environment, retries="many", **secret)
+    refused = edit(browser, routing, retries="many", **secret)
     assert refused.status_code == 400 and "sesame" not in refused.text
-    again = client.post(refused.request["PATH_INFO"], fields_of(refused) | {"retries": ""})
+    again = browser.post(refused.request["PATH_INFO"], fields_of(refused) | {"retries": ""})
     assert 'secrets.0.value-problems"><p>A value needs 8' in again.text
 
     pages = [
-        edit(client, environment, **secret),
-        client.get(refused.request["PATH_INFO"]),
-        edit(client, environment),
+        edit(browser, routing, **secret),
+        browser.get(refused.request["PATH_INFO"]),
+        edit(browser, routing),
     ]
     assert all("<code>KEY</code>" in page.text and "sesame" not in page.text for page in pages)
     assert Environment.objects.get().secret_values() == {"KEY": "open\nsesame"}
-    edit(client, environment, **{"delete_secret.KEY": "on"})
+    edit(browser, routing, **{"delete_secret.KEY": "on"})
     assert Environment.objects.get().secret_names == []
 
 
-def test_the_form_is_tested_as_it_stands(client, environment):
-    assert "retries: " in edit(client, environment, "test/", retries="many").text
-    assert "Waiting for a worker" in edit(client, environment, "test/", retries="7").text
+def test_the_form_is_tested_as_it_stands(browser, routing):
+    assert "retries: " in edit(browser, routing, "test/", retries="many").text
+    assert "Waiting for a worker" in edit(browser, routing, "test/", retries="7").text
     test = ConnectionTest.objects.get()
     assert (test.spec["retries"], Environment.objects.get().revision.number) == (7, 1)
     ConnectionTest.objects.update(status="failed", error="<b>Refused</b>\nby the server")
-    page = client.get(f"/connection-tests/{test.pk}/").text
+    page = browser.get(f"/connection-tests/{test.pk}/").text
     assert "<strong>&lt;b&gt;Refused&lt;/b&gt;</strong>" in page and "hx-get" not in page

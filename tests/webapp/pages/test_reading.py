@@ -22,13 +22,13 @@ def test_an_agents_messages_read_as_text_with_their_tools():
     ]
 
 
-def test_a_side_call_is_a_trace_that_is_not_trained(client, run):
+def test_a_side_call_is_a_trace_that_is_not_trained(browser, played_run):
     rollout = Rollout.objects.earliest("pk")
     main, side = traces_of(rollout)
     assert [turn.note for turn in main.turns] == ["", "call 1", "", "call 2"]
     assert (main.is_trained, side.is_trained) == (True, False)
     Rollout.objects.update(info={"verify": {"stdout": "<b>one</b>\ntwo"}}, retries=2)
-    page = client.get(f"/rollouts/{rollout.pk}/").text
+    page = browser.get(f"/rollouts/{rollout.pk}/").text
     assert all(
         text in page for text in ("Not trained", "verify.stdout", "&lt;/b&gt;\ntwo", "after 2 retries")
     )

@@ -25,93 +25,99 @@ def queries_of(client, path):
     return len(queries)
 
 
-def test_the_empty_list_leads_to_the_next_step(client, owner):
-    assert 'primary" href="/datasets/new/"' in client.get("/").text
+def test_the_empty_list_leads_to_the_next_step(browser, owner):
+    assert 'primary" href="/datasets/new/"' in browser.get("/").text
     make_dataset(owner)
-    assert 'primary" href="/environments/new/"' in client.get("/").text
+    assert 'primary" href="/environments/new/"' in browser.get("/").text
     make_environment(owner)
-    assert 'primary" href="/runs/new/"' in client.get("/").text
+    assert 'primary" href="/runs/new/"' in browser.get("/").text
 
 
-def test_the_list_shows_progress_and_the_latest_rewards(client, run):
-    page = client.get("/").text
+def test_the_list_shows_progress_and_the_latest_rewards(browser, played_run):
+    page = browser.get("/").text
     assert all(text in page for text in ("first try", "Step 2 of 4", 'value="50"', "0.375", "0.625"))
 
 
-def test_queries_do_not_grow_with_a_page(client, run, owner):
-    paths = ["/", "/datasets/", "/environments/", f"/runs/{run.pk}/", f"/runs/{run.pk}/rollouts/"]
-    before = [queries_of(client, path) for path in paths]
+def test_queries_do_not_grow_with_a_page(browser, played_run, owner):
+    paths = [
+        "/",
+        "/datasets/",
+        "/environments/",
+        f"/runs/{played_run.pk}/",
+        f"/runs/{played_run.pk}/rollouts/",
+    ]
+    before = [queries_of(browser, path) for path in paths]
     for step in (3, 4, 5):
         make_run(owner)
-        add_group(run, status="trained", step=2)
-        run.checkpoints.create(attempt=1, step=step, relative_path="later", size_bytes=1)
-    assert [queries_of(client, path) for path in paths] == before
+        add_group(played_run, status="trained", step=2)
+        played_run.checkpoints.create(attempt=1, step=step, relative_path="later", size_bytes=1)
+    assert [queries_of(browser, path) for path in paths] == before
 
 
-def test_the_run_page_has_every_metric_and_its_checkpoints(client, run):
-    page = client.get(f"/runs/{run.pk}/").text
+def test_the_run_page_has_every_metric_and_its_checkpoints(browser, played_run):
+    page = browser.get(f"/runs/{played_run.pk}/").text
     assert all(f'data-metric="{name}"' in page for name in STEP_METRICS)
     assert SHOWN in page
-    assert str(run.checkpoints.get().path) in page
+    assert str(played_run.checkpoints.get().path) in page
     assert f"/api/v1/exports/{Export.objects.get().pk}/download/" in page
 
 
-def test_a_step_that_was_done_again_counts_once(client, run):
-    run.steps.filter(step=2).update(superseded=True)
-    Step.objects.create(run=run, attempt=2, step=2, metrics={"reward_mean": 0.5})
-    snapshot = client.get(f"/runs/{run.pk}/").context["snapshot"]
+def test_a_step_that_was_done_again_counts_once(browser, played_run):
+    played_run.steps.filter(step=2).update(superseded=True)
+    Step.objects.create(run=played_run, attempt=2, step=2, metrics={"reward_mean": 0.5})
+    snapshot = browser.get(f"/runs/{played_run.pk}/").context["snapshot"]
     assert [step["reward_mean"] for step in snapshot["steps"]] == [None, 0.5]
 
 
-def test_a_failure_leads_with_its_cause(client, run):
+def test_a_failure_leads_with_its_cause(browser, played_run):
     Run.objects.update(status="failed", error="No such <model>.\n\nTraceback: here")
-    page = client.get(f"/runs/{run.pk}/").text
+    page = browser.get(f"/runs/{played_run.pk}/").text
     assert '<h2 id="cause">No such &lt;model&gt;.</h2>' in page
     assert ">Traceback: here</pre>" in page
 
 
-def test_controls_act_or_say_why_not(client, run):
-    assert client.get(f"/runs/{run.pk}/pause/").status_code == 405
-    assert client.post(f"/runs/{run.pk}/pause/", headers=LIVE).status_code == 200
+def test_controls_act_or_say_why_not(browser, played_run):
+    assert browser.get(f"/runs/{played_run.pk}/pause/").status_code == 405
+    assert browser.post(f"/runs/{played_run.pk}/pause/", headers=LIVE).status_code == 200
     assert Run.objects.get().requested == "paused"
-    assert client.post(f"/runs/{run.pk}/resume/", headers=LIVE).status_code == 409
-    assert "A run whose status is" in client.post(f"/runs/{run.pk}/resume/", follow=True).text
+    assert browser.post(f"/runs/{played_run.pk}/resume/", headers=LIVE).status_code == 409
+    assert "A run whose status is" in browser.post(f"/runs/{played_run.pk}/resume/", follow=True).text
 
 
-def test_only_a_lora_run_offers_an_adapter(client, run, owner):
-    assert "Export adapter" not in client.get(f"/runs/{run.pk}/checkpoints/").text
-    refused = client.post(
-        f"/checkpoints/{run.checkpoints.get().pk}/export/", {"format": "adapter"}, headers=LIVE
+def test_only_a_lora_run_offers_an_adapter(browser, played_run, owner):
+    assert "Export adapter" not in browser.get(f"/runs/{played_run.pk}/checkpoints/").text
+    refused = browser.post(
+        f"/checkpoints/{played_run.checkpoints.get().pk}/export/", {"format": "adapter"}, headers=LIVE
     )
     assert "no adapter" in refused.json()["problem"]
     lora = make_run(owner, lora={})
-    client.post(f"/checkpoints/{lora.checkpoints.get().pk}/export/", {"format": "adapter"})
-    assert "Adapter export: Waiting for a worker" in client.get(f"/runs/{lora.pk}/checkpoints/").text
+    browser.post(f"/checkpoints/{lora.checkpoints.get().pk}/export/", {"format": "adapter"})
+    assert "Adapter export: Waiting for a worker" in browser.get(f"/runs/{lora.pk}/checkpoints/").text
 
 
-def test_an_evaluation_run_shows_results_in_place_of_curves(client, environment, owner):
-    run = launch_evaluation(name="check", mix=[MixEntry(environment)], config={"model": "m"}, user=owner)
-    assert "No results so far" in client.get(f"/runs/{run.pk}/").text
+def test_an_evaluation_run_shows_results_in_place_of_curves(browser, routing, owner):
+    run = launch_evaluation(name="check", mix=[MixEntry(routing)], config={"model": "m"}, user=owner)
+    assert "No results so far" in browser.get(f"/runs/{run.pk}/").text
     add_evaluation(run)
-    page = client.get(f"/runs/{run.pk}/").text
+    page = browser.get(f"/runs/{run.pk}/").text
     assert all(text in page for text in ("0.625", "pass@2", "75.0%", "10.0% to 90.0%", "<dt>items</dt>"))
     assert "reward-chart" not in page
-    assert SHOWN in client.get(f"/runs/{run.pk}/rollouts/").text
+    assert SHOWN in browser.get(f"/runs/{run.pk}/rollouts/").text
 
 
-def test_rollouts_are_listed_by_step_or_evaluation(client, run):
+def test_rollouts_are_listed_by_step_or_evaluation(browser, played_run):
     def listed(**query):
-        page = client.get(f"/runs/{run.pk}/rollouts/", query).text
+        page = browser.get(f"/runs/{played_run.pk}/rollouts/", query).text
         return {each.group.status for each in Rollout.objects.all() if f'"/rollouts/{each.pk}/"' in page}
 
     assert listed() == listed(step=2) == listed(step="junk") == {"trained"}
-    assert listed(evaluation=run.evaluations.get().pk) == {"evaluated"}
+    assert listed(evaluation=played_run.evaluations.get().pk) == {"evaluated"}
     assert listed(step=1) == listed(step=10**15) == set()
 
 
-def test_a_rollout_shows_its_conversation_scores_task_and_traces(client, run):
+def test_a_rollout_shows_its_conversation_scores_task_and_traces(browser, played_run):
     scored, failed = Rollout.objects.filter(group__step=2).order_by("index")
-    page = client.get(f"/rollouts/{scored.pk}/").text
+    page = browser.get(f"/rollouts/{scored.pk}/").text
     expected = [
         SHOWN,
         "I should add.",
@@ -123,7 +129,7 @@ def test_a_rollout_shows_its_conversation_scores_task_and_traces(client, run):
     expected += ["<dt>items</dt>", "Trace 2 of 2", "a side call", "-0.750", "0, 1", f"/rollouts/{failed.pk}/"]
     assert [text for text in expected if text not in page] == []
     assert "<script>alert" not in page
-    assert "It broke." in client.get(f"/rollouts/{failed.pk}/").text
+    assert "It broke." in browser.get(f"/rollouts/{failed.pk}/").text
 
 
 def test_thinking_is_told_from_the_answer():

@@ -8,8 +8,8 @@ from django.contrib.auth.models import Permission
 from django.db import connection
 from django.test import Client
 
+from tests.support.api import Api
 from tests.webapp.admin.test_admin import add_one_of_everything
-from tests.webapp.api.conftest import Api, server  # noqa: F401
 from webapp.accounts.models import Project, User
 from webapp.accounts.services import create_token, instance_owner
 from webapp.automation.models import Webhook

@@ -1,7 +1,6 @@
 import pytest
 
 from rollouts import types
-from tests.support.records import environment, owner, run  # noqa: F401
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Evaluation, Run
 from webapp.runs.services import launch_training
@@ -19,7 +18,7 @@ def said(text, reward=0.0, advantage=0.0, tool=None, **fields):
     return types.Rollout(calls, messages, text, reward=reward, advantage=advantage, **fields)
 
 
-def store(run, *rollouts, step=None, eval_step=None, task=0):  # noqa: F811
+def store(run, *rollouts, step=None, eval_step=None, task=0):
     """The ids of a new group's rollouts."""
     fields = {"status": "trained" if step else "finished", "step": step, "version": 0}
     if eval_step is not None:
@@ -31,9 +30,9 @@ def store(run, *rollouts, step=None, eval_step=None, task=0):  # noqa: F811
 
 
 @pytest.fixture
-def bare(environment, owner):  # noqa: F811
+def bare(routing, owner):
     """A run that has stored nothing."""
-    return launch_training(name="bare", mix=[MixEntry(environment)], config={"model": "m"}, user=owner)
+    return launch_training(name="bare", mix=[MixEntry(routing)], config={"model": "m"}, user=owner)
 
 
 @pytest.fixture

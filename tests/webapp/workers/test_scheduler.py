@@ -26,12 +26,12 @@ SMI = "0, GPU-aaa, NVIDIA H100, 81559, 1024, 37\n1, GPU-bbb, NVIDIA H100, 81559,
 
 
 @pytest.fixture
-def launch(run):
-    services.stop_run(run)
-    mix = [MixEntry(run.first.revision.environment)]
+def launch(tiny_run):
+    services.stop_run(tiny_run)
+    mix = [MixEntry(tiny_run.first.revision.environment)]
 
     def launch(priority=0, **config):
-        fields = {"name": "run", "mix": mix, "user": run.created_by, "priority": priority}
+        fields = {"name": "run", "mix": mix, "user": tiny_run.created_by, "priority": priority}
         return services.launch_training(config={"model": "m", "groups_per_step": 2, **config}, **fields)
 
     yield launch

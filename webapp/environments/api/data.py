@@ -38,14 +38,14 @@ class DatasetActions(Records):
         query = RepeatsQuerySerializer(data=request.query_params)
         query.is_valid(raise_exception=True)
         offset = query.validated_data.pop("offset")
-        repeats = Duplicates(self.get_object(), **query.validated_data)
-        return Response(RepeatsSerializer(repeats, context={"offset": offset}).data)
+        duplicates = Duplicates(self.get_object(), **query.validated_data)
+        return Response(RepeatsSerializer(duplicates, context={"offset": offset}).data)
 
     @extend_schema(request=ComparisonSerializer, responses={201: DatasetSerializer})
     def deduplicate(self, request: Request, pk: int) -> Response:
         """Makes a copy without the rows that repeat an earlier one, or that another dataset has too."""
-        repeats = Duplicates(self.get_object(), **self.body(ComparisonSerializer))
-        return Response(DatasetSerializer(copy_without(repeats, user=self.user)).data, 201)
+        duplicates = Duplicates(self.get_object(), **self.body(ComparisonSerializer))
+        return Response(DatasetSerializer(copy_without(duplicates, user=self.user)).data, 201)
 
     @extend_schema(request=NewSplitSerializer, responses={201: SplitSerializer})
     def split(self, request: Request, pk: int) -> Response:

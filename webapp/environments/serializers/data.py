@@ -103,9 +103,9 @@ class RepeatsSerializer(serializers.Serializer[Duplicates]):
     matches = serializers.SerializerMethodField(help_text=f"At most {LISTED_MATCHES} of those tasks.")
 
     @extend_schema_field(MatchSerializer(many=True))
-    def get_matches(self, repeats: Duplicates) -> Any:
+    def get_matches(self, duplicates: Duplicates) -> Any:
         offset = self.context.get("offset", 0)
-        return MatchSerializer(repeats.matches(offset, offset + LISTED_MATCHES), many=True).data
+        return MatchSerializer(duplicates.matches(offset, offset + LISTED_MATCHES), many=True).data
 
 
 class DataCheckSerializer(serializers.Serializer[Any]):

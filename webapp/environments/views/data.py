@@ -90,35 +90,42 @@ def duplicates(request: HttpRequest, pk: int) -> HttpResponse:
     others = Dataset.objects.filter(project=dataset.project_id, discovered=False).exclude(pk=pk)
     context: dict[str, Any] = {"dataset": dataset, "others": others.order_by("-id"), "other": other}
     try:
-        repeats = Duplicates(dataset, **checked(ComparisonSerializer, {"columns": columns, "other": other}))
+        duplicates = Duplicates(
+            dataset, **checked(ComparisonSerializer, {"columns": columns, "other": other})
+        )
     except InvalidInput as error:
         context |= {"problems": error.problems.values(), "columns": columns}
         return render_page(request, "datasets/duplicates.html", context, status=400)
     if request.method == "POST":
         try:
-            copy = copy_without(repeats, user=user_of(request))
+            copy = copy_without(duplicates, user=user_of(request))
         except Conflict as error:
             context["problems"] = [str(error)]
         else:
-            messages.success(request, f"Made this copy, without {repeats.row_count:,} of the rows.")
+            messages.success(request, f"Made this copy, without {duplicates.row_count:,} of the rows.")
             return redirect("pages:dataset", copy.pk)
-    page = paged(request, range(repeats.task_count))
-    matches = repeats.matches(max(0, page.start_index() - 1), page.end_index())
-    context |= {"repeats": repeats, "columns": repeats.columns, "page": page, "sets": _sets(repeats, matches)}
+    page = paged(request, range(duplicates.task_count))
+    matches = duplicates.matches(max(0, page.start_index() - 1), page.end_index())
+    context |= {
+        "duplicates": duplicates,
+        "columns": duplicates.columns,
+        "page": page,
+        "sets": _sets(duplicates, matches),
+    }
     return render_page(
         request, "datasets/duplicates.html", context, status=409 if "problems" in context else 200
     )
 
 
-def _sets(repeats: Duplicates, matches: list[Match]) -> list[dict[str, Any]]:
+def _sets(duplicates: Duplicates, matches: list[Match]) -> list[dict[str, Any]]:
     """The first few rows of each match, from both datasets."""
-    own = _cells(repeats.dataset, repeats.dataset, [match.rows for match in matches])
-    others = _cells(repeats.other, repeats.dataset, [match.other_rows for match in matches])
+    own = _cells(duplicates.dataset, duplicates.dataset, [match.rows for match in matches])
+    others = _cells(duplicates.other, duplicates.dataset, [match.other_rows for match in matches])
     sets = []
     for match in matches:
-        rows = [(repeats.dataset, index, own[index]) for index in match.rows[:SHOWN_ROWS]]
-        if repeats.other:
-            rows += [(repeats.other, index, others[index]) for index in match.other_rows[:SHOWN_ROWS]]
+        rows = [(duplicates.dataset, index, own[index]) for index in match.rows[:SHOWN_ROWS]]
+        if duplicates.other:
+            rows += [(duplicates.other, index, others[index]) for index in match.other_rows[:SHOWN_ROWS]]
         sets.append({"rows": rows, "more": match.count + match.other_count - len(rows)})
     return sets
 

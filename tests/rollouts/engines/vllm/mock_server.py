@@ -45,7 +45,7 @@ class MockVllm:
             "device_config": {"device": "cpu"},
             "lora_config": {"max_lora_rank": 16, "max_cpu_loras": 4},
         }
-        self.in_flight = 0
+        self.in_flight = self.readings = 0
         self.forget()
 
     def forget(self):
@@ -64,6 +64,13 @@ class MockVllm:
         self.port = self._runner.addresses[0][1]
         return self
 
+    async def has_been_read(self, times=2):
+        """The second reading from now shows that the engine has acted on the first."""
+        wanted = self.readings + times
+        async with asyncio.timeout(60):
+            while self.readings < wanted:
+                await asyncio.sleep(0.01)
+
     async def stop(self):
         await self._runner.cleanup()
 
@@ -73,6 +80,7 @@ class MockVllm:
         body = await request.json() if request.can_read_body else {}
         match request.path:
             case "/metrics":
+                self.readings += 1
                 running = min(self.in_flight, self.capacity)
                 values = {"num_requests_running": running, "num_requests_waiting": self.in_flight - running}
                 values |= {"prompt_tokens_total": 0, "generation_tokens_total": self.tokens}

@@ -10,7 +10,8 @@ from rollouts.engines.vllm import load, supervisor
 from rollouts.engines.vllm.launch import open_vllm
 from rollouts.engines.weight_check import StaleWeights
 from tests.rollouts.engines.vllm.mock_server import MockVllm
-from tests.support.vllm_runs import request, serving, until
+from tests.support.vllm_runs import request, serving
+from tests.support.waiting import until
 
 either_kind = pytest.mark.parametrize("is_adapter", [True, False], ids=["adapter", "full"])
 
@@ -58,12 +59,12 @@ async def test_calls_are_held_back_from_a_full_server_and_take_the_version_at_wh
     async with attach(server, max_batch=64) as engine:
         first = [asyncio.create_task(engine.generate(request())) for _ in range(30)]
         await until(lambda: server.in_flight == 30)
-        await asyncio.sleep(0.3)
+        await server.has_been_read(5)
         for task in first:
             task.cancel()
         later = begin(engine, 30)
         await until(lambda: len(server.bodies) >= 42)
-        await asyncio.sleep(0.3)
+        await server.has_been_read()
         await engine.load(publish(1))
         sent = len(server.bodies) - 30
         server.may_finish.set()
@@ -164,7 +165,7 @@ async def test_a_restart_between_two_readings_is_noticed(server, publish):
     notices = []
     async with attach(server, notices=notices) as engine:
         await engine.load(publish(1))
-        await asyncio.sleep(0.2)
+        await server.has_been_read()
         server.forget()
         await until(lambda: notices)
         assert sampled_with(await engine.generate(request())) == (1, 1)
@@ -178,7 +179,7 @@ async def test_a_server_that_returns_after_its_weights_were_deleted_waits_for_th
         await until(lambda: notices)
         shutil.rmtree(weights.folder)
         server.is_dead, waiting = False, begin(engine)
-        await asyncio.sleep(0.3)
+        await until(lambda: engine._supervisors[0].missed)
         await engine.load(publish(2))
         assert sampled_with((await waiting)[0]) == (2, 2)
 

@@ -15,7 +15,8 @@ from rollouts import CoppiceError
 from rollouts.engines.vllm import client, process, supervisor
 from rollouts.engines.vllm.command import server_arguments
 from rollouts.engines.vllm.launch import open_vllm
-from tests.support.vllm_runs import is_alive, request, serving, until
+from tests.support.vllm_runs import request, serving
+from tests.support.waiting import is_alive, until
 
 MOCK = f'exec {sys.executable} {Path(__file__).with_name("mock_server.py")} "$@"'
 FAILED_START = """

@@ -1,48 +1,30 @@
+"""The fixtures of every test of the service that runs in this process."""
+
+import io
 import json
+import os
 import socket
 import threading
 
 import pytest
 import uvicorn
-from django.core.files.uploadedfile import SimpleUploadedFile
-from rest_framework.test import APIClient
+from django.db import connection, connections
 
 from rollouts import types
-from tests.support.instance import VOWELS, wait_until
+from tests.support.api import Api
+from tests.support.instance import VOWELS
+from tests.support.receiver import receiving
+from tests.support.records import make_dataset, make_environment, make_run
+from tests.support.waiting import wait_until
+from tests.webapp.execution.driver import Driver
 from webapp.accounts.services import create_token, instance_owner
+from webapp.environments.services import Draft, create_dataset, create_environment
+from webapp.jobs.database_thread import database_thread
+from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Checkpoint, Run
+from webapp.runs.services import launch_training
 from webapp.trajectories.models import Group
 from webapp.trajectories.records import save_rollouts
-
-
-class Api(APIClient):
-    """Takes paths within /api/v1/, and sends JSON."""
-
-    default_format = "json"
-
-    def generic(self, method, path, *args, **kwargs):
-        return super().generic(
-            method, path if path.startswith(("/", "http")) else f"/api/v1/{path}", *args, **kwargs
-        )
-
-    def _encode_data(self, data, format=None, content_type=None):
-        if data is None or format or content_type:
-            return super()._encode_data(data, format, content_type)
-        return json.dumps(data).encode(), "application/json"
-
-    def create(self, path, **body):
-        response = self.post(path, body)
-        assert response.status_code == 201, response.content
-        return response.json()
-
-    def results(self, path, **filters):
-        response = self.get(path, filters)
-        assert response.status_code == 200, response.content
-        return response.json()["results"]
-
-    def upload(self, content, filename="rows.csv", **fields):
-        body = {"name": "rows", "file": SimpleUploadedFile(filename, content), **fields}
-        return self.post("datasets/", body, format="multipart")
 
 
 @pytest.fixture
@@ -136,3 +118,79 @@ def broker_down(settings):
         layer = {**settings.CHANNEL_LAYERS["default"], "CONFIG": {"hosts": [settings.REDIS_URL]}}
         settings.CHANNEL_LAYERS = {"default": layer}
         yield
+
+
+@pytest.fixture
+def tiny_run(transactional_db, tiny_model):
+    """A queued run of the tiny model, with two groups a step, that a job's process can see."""
+    user = instance_owner()
+    dataset = create_dataset(
+        name="words", file=io.BytesIO(b"prompt\nred\nblue\n"), filename="a.csv", user=user
+    )
+    spec = {"rewards": [{"kind": "think_format"}]}
+    environment = create_environment(Draft(name="words", dataset=dataset, spec=spec), user=user)
+    config = {"model": str(tiny_model), "groups_per_step": 2}
+    return launch_training(name="run", mix=[MixEntry(environment)], config=config, user=user)
+
+
+@pytest.fixture
+def patch_jobs(transactional_db, services, tmp_path, monkeypatch, settings):
+    """Lets jobs' subprocesses reach the test's database. They first run the code that this is called with."""
+    settings.COPPICE_HOME = tmp_path / "home"
+    server = services.database_url.rpartition("/")[0]
+    monkeypatch.setenv("DATABASE_URL", f"{server}/{connection.settings_dict['NAME']}")
+    monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "webapp.settings")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return (tmp_path / "sitecustomize.py").write_text
+
+
+@pytest.fixture
+def drive(tiny_run, settings, tmp_path):
+    settings.COPPICE_HOME = tmp_path
+    yield lambda **config: Driver(tiny_run, **config)
+    database_thread.submit(lambda: connection.close()).result()
+
+
+@pytest.fixture
+def with_jobs(transactional_db):
+    """For tests that call `perform_job`, whose database thread has a connection of its own."""
+    yield
+    database_thread.submit(connections.close_all).result()
+
+
+@pytest.fixture
+def browser(client, owner):
+    """Signed in as the owner."""
+    client.force_login(owner)
+    return client
+
+
+@pytest.fixture
+def stored(owner):
+    def store(rows, name="tasks"):
+        file = io.BytesIO("\n".join(map(json.dumps, rows)).encode())
+        return create_dataset(name=name, file=file, filename="tasks.jsonl", user=owner)
+
+    return store
+
+
+@pytest.fixture
+def questions(owner):
+    return make_dataset(owner)
+
+
+@pytest.fixture
+def routing(owner):
+    return make_environment(owner)
+
+
+@pytest.fixture
+def played_run(owner):
+    return make_run(owner)
+
+
+@pytest.fixture
+def receiver(settings):
+    with receiving() as listening:
+        settings.WEBHOOK_HOSTS = [listening.host]
+        yield listening

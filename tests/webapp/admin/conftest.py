@@ -1,1 +1,0 @@
-from tests.support.records import owner, run  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.support.records import dataset, environment, owner, run  # noqa: F401

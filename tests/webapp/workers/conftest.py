@@ -1,1 +1,0 @@
-from tests.webapp.jobs.conftest import run  # noqa: F401
