@@ -10,7 +10,7 @@ from trainer.config import RunConfig
 from webapp.insights.ledger import FATES
 
 ROOT = Path(__file__).parent.parent
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TERMS_OF_THE_FIELD = [
     "off-policy",
     "inference",
