@@ -8,7 +8,8 @@ from rollouts.engines.base import Sampling
 from rollouts.gateway import routes
 from rollouts.prompts import template_host, templates
 from trainer.config import RunConfig
-from trainer.config.run import MAX_ROLLOUTS_IN_FLIGHT, EvalSettings, LoraConfig
+from trainer.config.run import MAX_ROLLOUTS_IN_FLIGHT
+from trainer.config.sections import EvalSettings, LoraConfig
 from webapp import errors, settings
 from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging

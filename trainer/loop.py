@@ -142,6 +142,7 @@ class Training:
             seed=self.config.seed,
             consumed=await self.store.consumed(),
             streak=self.early_stopping.streak,
+            base_weights=self.learner.models.base_weights,
         )
         await self.saver.save(manifest)
 

@@ -1,7 +1,9 @@
-"""One forward pass for all running calls: as a tree where the model allows it, else row by row."""
+"""One forward pass for all running calls: as a tree where the model allows it, else as batches of rows."""
 
 import asyncio
 import random
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -59,13 +61,16 @@ class TreeDecoder:
         self._paths: list[Path] = []
         self._places: dict[int, int] = {}
         self._last_slots: list[int] = []
+        self._junctions: list[int] = []
 
     def extend(self, generation: Generation) -> None:
         if self._cached_version != self._model.version:
             self._cached_version = self._model.version
             self._cache.forget()
-        unseen = generation.call.output_ids[-1:] or generation.call.prompt_ids
-        slot = int(generation.slots[-1]) if len(generation.slots) else ROOT
+        call, known = generation.call, len(generation.slots)
+        unseen = call.output_ids[-1:] if known else call.ids
+        slot = int(generation.slots[-1]) if known else ROOT
+        self._cache.states.spent.add(slot)
         added, fresh = [], 0
         for token in unseen:
             slot, is_new = self._cache.take(slot, token)
@@ -73,12 +78,24 @@ class TreeDecoder:
             fresh += is_new
         if not fresh and slot not in self._places:
             fresh = 1  # The cache has the last node's keys, but not the hidden state to sample from.
+        if fresh and not known and self._model.is_recurrent:
+            fresh = self._back_to_a_state(added, fresh)
         generation.slots = np.append(generation.slots, added)
         self._last_slots.append(slot)
         if fresh:
             self._places.update({each: place for place, each in enumerate(added[-fresh:], len(self._tokens))})
             self._tokens += unseen[-fresh:]
             self._paths.append(Path(generation.slots, len(generation.slots) - fresh))
+
+    def _back_to_a_state(self, slots: list[int], fresh: int) -> int:
+        """How many nodes to compute, since not every cached one has a state. The one at which they part gets one."""
+        cached = len(slots) - fresh
+        self._junctions += slots[cached - 1 : cached] if cached else []
+        while (
+            cached and slots[cached - 1] not in self._places and slots[cached - 1] not in self._cache.states
+        ):
+            cached -= 1
+        return len(slots) - cached
 
     def has_room(self, running: list[Generation], request: Request) -> bool:
         promised = self._cache.in_use + sum(generation.tokens_left for generation in running)
@@ -87,7 +104,9 @@ class TreeDecoder:
 
     def forward(self) -> tuple[Tensor, list[int]]:
         places, rows = np.unique([self._places[slot] for slot in self._last_slots], return_inverse=True)
+        self._cache.states.wanted = [*self._junctions, *self._last_slots]
         hidden = self._model.hidden(self._tokens, self._paths, self._cache)[places.tolist()]
+        self._cache.states.settle(self._last_slots if self._model.is_recurrent else [])
         self._begin_pass()
         return hidden, rows.tolist()
 
@@ -95,29 +114,108 @@ class TreeDecoder:
         self._cache.release(generation.slots)
 
 
+class LongRopeDecoder:
+    """transformers picks LongRoPE's frequencies by a pass's deepest token, so short and long calls go apart.
+
+    A call that grows long is computed afresh, as in `generate`.
+    """
+
+    def __init__(self, short: Decoder, long: Decoder, limit: int) -> None:
+        self._decoders, self._limit = (short, long), limit
+        self._is_long: dict[Generation, bool] = {}
+        self._order: list[bool] = []
+
+    def extend(self, generation: Generation) -> None:
+        call = generation.call
+        is_long = len(call.prompt_ids) + len(call.output_ids) > self._limit
+        if self._is_long.get(generation, is_long) != is_long:
+            self.release(generation)
+            generation.slots = generation.slots[:0]
+        self._is_long[generation] = is_long
+        self._order.append(is_long)
+        self._decoders[is_long].extend(generation)
+
+    def has_room(self, running: list[Generation], request: Request) -> bool:
+        return all(each.has_room(running, request) for each in self._decoders)
+
+    def forward(self) -> tuple[Tensor, list[int]]:
+        order, self._order = self._order, []
+        results = {is_long: self._decoders[is_long].forward() for is_long in set(order)}
+        states = {is_long: iter(hidden[rows]) for is_long, (hidden, rows) in results.items()}
+        return torch.stack([next(states[is_long]) for is_long in order]), list(range(len(order)))
+
+    def release(self, generation: Generation) -> None:
+        self._decoders[self._is_long.pop(generation)].release(generation)
+
+
+@dataclass(eq=False)
+class _Rows:
+    members: list[Generation]
+    mask: Tensor
+    cache: Any = None
+
+
 class RowDecoder:
-    """Gives each call the model's own cache and a pass of its own."""
+    """Calls that are admitted together form a batch, with a cache of the model's own."""
 
     def __init__(self, model: LanguageModel, cache_tokens: int) -> None:
         self._model, self._cache_tokens = model, cache_tokens
-        self._caches: dict[Generation, Any] = {}
-        self._hidden: list[Tensor] = []
+        self._batches: list[_Rows] = []
+        self._order: list[Generation] = []
 
     def extend(self, generation: Generation) -> None:
-        call, cache = generation.call, self._caches.get(generation)
-        unseen = torch.tensor([call.ids if cache is None else call.ids[-1:]], device=self._model.device)
-        with self._model.autocast():
-            output = self._model.module.base_model(input_ids=unseen, cache=cache, use_cache=True)
-        self._caches[generation] = getattr(output, "cache", None)
-        self._hidden.append(output.last_hidden_state[0, -1])
+        self._order.append(generation)
 
     def has_room(self, running: list[Generation], request: Request) -> bool:
         requests = [request, *(generation.request for generation in running)]
         return sum(len(each.prompt_ids) + each.sampling.max_tokens for each in requests) <= self._cache_tokens
 
     def forward(self) -> tuple[Tensor, list[int]]:
-        hidden, self._hidden = torch.stack(self._hidden), []
-        return hidden, list(range(len(hidden)))
+        order, self._order = self._order, []
+        hidden: dict[Generation, Tensor] = {}
+        self._batches = [
+            each for each in self._batches if each.cache is not None and self._keep(each, set(order))
+        ]
+        for batch in self._batches:
+            batch.mask = torch.nn.functional.pad(batch.mask, (0, 1), value=1)
+            hidden |= self._pass(batch, [each.call.output_ids[-1:] for each in batch.members])
+        alike: dict[int, list[Generation]] = defaultdict(list)
+        for each in (each for each in order if each not in hidden):
+            length = len(each.call.ids)  # Padding at most doubles a row.
+            alike[length.bit_length() if self._model.takes_padding else length].append(each)
+        for members in alike.values():
+            rows = [each.call.ids for each in members]
+            gaps = [max(map(len, rows)) - len(row) for row in rows]
+            mask = torch.tensor([[0] * gap + [1] * len(row) for gap, row in zip(gaps, rows, strict=True)])
+            self._batches.append(_Rows(members, mask.to(self._model.device)))
+            hidden |= self._pass(
+                self._batches[-1], [row[:1] * gap + row for gap, row in zip(gaps, rows, strict=True)]
+            )
+        return torch.stack([hidden[each] for each in order]), list(range(len(order)))
 
     def release(self, generation: Generation) -> None:
-        del self._caches[generation]
+        """Its row goes in the next pass, with all others that have ended."""
+
+    def _keep(self, batch: _Rows, running: set[Generation]) -> bool:
+        kept = [row for row, each in enumerate(batch.members) if each in running]
+        if kept and len(kept) < len(batch.members):
+            batch.cache.reorder_cache(torch.tensor(kept, device=self._model.device))
+            batch.members, batch.mask = [batch.members[row] for row in kept], batch.mask[kept]
+        return bool(kept)
+
+    def _pass(self, batch: _Rows, rows: list[list[int]]) -> dict[Generation, Tensor]:
+        inputs = {"input_ids": torch.tensor(rows, device=self._model.device)}
+        if self._model.takes_padding:
+            positions = (batch.mask.cumsum(1) - 1).clamp(0)[:, -len(rows[0]) :]
+            inputs |= {"attention_mask": batch.mask, "position_ids": positions}
+        with self._model.autocast():
+            output = self._model.body(**inputs, cache=batch.cache, use_cache=True)
+        batch.cache = getattr(output, "cache", None)
+        return dict(zip(batch.members, output.last_hidden_state[:, -1], strict=True))
+
+
+def decoder_for(model: LanguageModel, cache_tokens: int) -> Decoder:
+    kind: Callable[[LanguageModel, int], Decoder] = RowDecoder if model.why_no_trees else TreeDecoder
+    if model.long_rope_from:
+        return LongRopeDecoder(kind(model, cache_tokens), kind(model, cache_tokens), model.long_rope_from)
+    return kind(model, cache_tokens)

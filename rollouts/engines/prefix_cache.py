@@ -5,6 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollouts.engines.state_cache import StateCache
+
 ROOT = -1
 INITIAL_SLOTS = 1024
 
@@ -21,6 +23,7 @@ class PrefixCache:
         self._free: list[int] = []
         self._clock = 0
         self._layers: list[tuple[Tensor, Tensor]] = []
+        self.states = StateCache()
         self.in_use = 0
 
     def take(self, parent: int, token: int) -> tuple[int, bool]:
@@ -81,3 +84,4 @@ class PrefixCache:
             if self._children.get(edge) == slot:
                 del self._children[edge]
             self._free.append(slot)
+            self.states.drop(slot)

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 import torch
 
 from rollouts.engines.base import Request, Sampling
-from rollouts.engines.decoders import Decoder, Generation, RowDecoder, TreeDecoder
+from rollouts.engines.decoders import Generation, decoder_for
 from rollouts.engines.draw import draw
 from rollouts.modeling.device import on_device
 from rollouts.modeling.language_model import LanguageModel
@@ -32,7 +32,7 @@ class TorchEngine:
     ) -> None:
         self._model, self._max_batch = model, max_batch
         self.context_length = min(context_length or model.context_length, model.context_length)
-        self._decoder: Decoder = (RowDecoder if model.why_no_trees else TreeDecoder)(model, cache_tokens)
+        self._decoder = decoder_for(model, cache_tokens)
         self._packed, self._packed_version = PackedWeights(), model.version
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []

@@ -5,22 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from rollouts.engines.config import EngineConfig
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.engines.weight_check import ROUNDING, WeightCheck
 from rollouts.engines.weights import CANARY_IDS, Weights
 from rollouts.errors import CoppiceError
+from rollouts.modeling.adapters import attach_adapter, read_adapter
 from rollouts.modeling.device import on_device
 from rollouts.modeling.language_model import LanguageModel
-from rollouts.modeling.linear import use_fast_linear
 from rollouts.modeling.loading import load_module
 
 
 class TorchReplica(TorchEngine):
-    dtype = "float32"
-
     def __init__(self, model: LanguageModel, config: EngineConfig) -> None:
         super().__init__(
             model,
@@ -30,7 +27,8 @@ class TorchReplica(TorchEngine):
         )
         self._held: str | None = None
         self._adapter: Any = None
-        self._check = WeightCheck("The torch engine", ROUNDING["float32"])
+        self.dtype = "bfloat16" if model.bfloat16 else "float32"
+        self._check = WeightCheck("The torch engine", ROUNDING[self.dtype])
 
     async def load(self, weights: Weights) -> None:
         """Files are read while sampling goes on. Only the copy takes a turn on the device."""
@@ -40,7 +38,7 @@ class TorchReplica(TorchEngine):
     def _read(self, weights: Weights) -> dict[str, torch.Tensor]:
         folder = _folder_of(weights)
         if weights.is_adapter:
-            return load_file(folder / "adapter_model.safetensors")
+            return read_adapter(self._model.module, folder)
         # Through transformers, since a checkpoint may name and split tensors otherwise than the module does.
         return dict(load_module(folder, self._model.name).named_parameters())
 
@@ -52,15 +50,17 @@ class TorchReplica(TorchEngine):
             else:
                 for name, parameter in self._model.module.named_parameters():
                     parameter.copy_(tensors[name])
-            self._check.check(weights, self._model.exact_logprobs(CANARY_IDS))
+            may_round_away = (
+                self._model.bfloat16 and not weights.is_adapter
+            )  # They were published in bfloat16.
+            self._check.check(weights, self._model.exact_logprobs(CANARY_IDS), may_round_away=may_round_away)
         self._held, self._model.version = weights.name, weights.version
 
     def _adapt(self, folder: Path, tensors: dict[str, torch.Tensor]) -> None:
         import peft  # It takes a second to import.
 
         if self._adapter is None:
-            self._adapter = peft.PeftModel.from_pretrained(self._model.module, folder).eval()
-            use_fast_linear(self._adapter)
+            self._adapter = attach_adapter(self._model.module, folder)
         peft.set_peft_model_state_dict(self._adapter, tensors)
 
 

@@ -5,7 +5,8 @@ union of its own ancestors, so the cost follows the tree and not its square. Wit
 come from earlier passes. That makes prefill, decoding and training one operation.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,9 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from torch.utils.checkpoint import checkpoint
 
-IMPLEMENTATION = "coppice_tree"
 # A tile's most paths and nodes. A GPU prefers wasted arithmetic to many small kernels.
 TILE_LIMITS = {"cpu": (6, 64), "cuda": (64, 1024)}
 MASK_ALIGNMENT = 16
@@ -27,6 +27,15 @@ class Path(NamedTuple):
 
     slots: NDArray[np.int64]
     fresh: int
+
+
+def leaves(paths: Sequence[Path]) -> list[NDArray[np.int64]]:
+    """Of paths in depth-first order, the slots of those that the next one does not extend."""
+    return [
+        path.slots
+        for path, following in zip(paths, [*paths[1:], None], strict=True)
+        if not following or following.fresh < len(path.slots)
+    ]
 
 
 class KeyValueStore(Protocol):
@@ -42,7 +51,7 @@ class _Tile:
 
 
 class TreeAttention:
-    """The plan of one forward pass. Without a cache, a node's slot is its place in the row."""
+    """The tiles of one forward pass. Without a cache, a node's slot is its place in the row."""
 
     def __init__(
         self, paths: Sequence[Path], device: torch.device, cache: KeyValueStore | None = None
@@ -51,19 +60,28 @@ class TreeAttention:
         self._tiles = [_tile(pieces) for pieces in _cut(paths, *TILE_LIMITS[device.type])]
         self._read = self._tensor([tile.slots for tile in self._tiles])
         self._written = self._tensor([path.slots[path.fresh :] for path in paths])
-        self.positions = self._tensor([np.arange(path.fresh, len(path.slots)) for path in paths])
         self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
-        self._layer = 0
+        self._stored: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """From [1, heads, nodes, width] to [1, nodes, heads, width], as transformers expects."""
         dtype = value.dtype  # Under autocast the rotary embedding leaves the other two in float32.
         keys, values = key[0].transpose(0, 1).to(dtype), value[0].transpose(0, 1)
         if self._cache is not None:
-            keys, values = self._cache.update(self._layer, self._written, keys, values)
-        self._layer += 1
+            # Gemma 4's later layers attend to an earlier one's keys, which are then stored once.
+            if not (stored := next((each for each in self._stored if each[0] is key), None)):
+                stored = key, *self._cache.update(len(self._stored), self._written, keys, values)
+                self._stored.append(stored)
+            _, keys, values = stored
         # Key heads serve as the batch, so query heads share their keys without a copy. Decoding has so few
         # nodes in a tile that it pays to stack those heads as further rows. On CUDA they must be stacked: with
         # broadcast keys and no gradient, the kernel gives a node alone in its last block the wrong row of the mask.
@@ -78,7 +96,13 @@ class TreeAttention:
                 yield part.transpose(0, 1)[:, None].expand(-1, sharing // stacked, -1, -1)
 
         tiles = queries.split([len(mask) for mask in masks], dim=2), by_tile(keys), by_tile(values), masks
-        outputs = (scaled_dot_product_attention(*tile, scale=scale) for tile in zip(*tiles, strict=True))
+        attend: Callable[..., Tensor] = functools.partial(scaled_dot_product_attention, scale=scale)
+        if cap or sinks is not None:
+            by_head = None if sinks is None else sinks.view(key_heads, -1, 1, stacked)
+            attend = functools.partial(_spelled_out, scale or query.shape[-1] ** -0.5, cap, by_head)
+            if torch.is_grad_enabled():  # Or the backward pass would keep every score.
+                attend = functools.partial(checkpoint, attend, use_reentrant=False)
+        outputs = (attend(*tile) for tile in zip(*tiles, strict=True))
         by_node = [output.unflatten(2, (-1, stacked)).permute(2, 0, 1, 3, 4) for output in outputs]
         return torch.cat(by_node).flatten(1, 3)[None]
 
@@ -91,6 +115,24 @@ class TreeAttention:
 
     def _tensor(self, parts: list[NDArray[np.int64]]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(self._device)
+
+
+def _spelled_out(
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+) -> Tensor:
+    """For what the fused kernels lack. A sink is a score of each head's that takes its share, and gives no value."""
+    scores = (queries @ keys.mT).to(torch.promote_types(values.dtype, torch.float32)) * scale
+    scores = (cap * torch.tanh(scores / cap) if cap else scores) + mask
+    total = scores.logsumexp(-1)
+    if sinks is not None:
+        total = torch.logaddexp(total.unflatten(2, (-1, sinks.shape[-1])), sinks.to(total.dtype)).flatten(2)
+    return (scores - total[..., None]).exp().to(values.dtype) @ values
 
 
 def _additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
@@ -126,21 +168,6 @@ def _tile(pieces: list[Path]) -> _Tile:
     return _Tile(slots, np.concatenate(rows))
 
 
-def _tree_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, tree: TreeAttention, **options: Any
-) -> tuple[Tensor, None]:
-    for option, name in {"softcap": "caps its attention scores", "s_aux": "has attention sinks"}.items():
-        if options.get(option) is not None:
-            raise NotImplementedError(f"it {name}")
-    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
-    return tree.attend(query, key, value, options.get("scaling"), window), None
-
-
-def _configured_window(module: Any) -> int | None:
-    """For models that leave their sliding window to the mask."""
-    return layer_window(module.config, module.layer_idx) if hasattr(module, "config") else None
-
-
 def layer_window(config: Any, layer: int) -> int | None:
     kinds = getattr(config, "layer_types", None)
     return (
@@ -150,4 +177,3 @@ def layer_window(config: Any, layer: int) -> int | None:
 
 # cuDNN builds a plan for each new shape, and nearly every tile has one.
 torch.backends.cuda.enable_cudnn_sdp(False)
-AttentionInterface.register(IMPLEMENTATION, _tree_attention)

@@ -45,6 +45,11 @@ async def on_device(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs)
         )
 
 
+def prefers_bfloat16(device: torch.device) -> bool:
+    """What `auto` means for a precision. GPUs before Ampere only emulate it."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def device_kind(setting: str) -> str:
     """`cpu` or `cuda`, for a run's `device`. Never Apple's GPU, which lacks float64."""
     if setting == "cuda" and not torch.cuda.is_available():

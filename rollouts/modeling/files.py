@@ -13,19 +13,23 @@ from tqdm import tqdm
 from rollouts.errors import CoppiceError
 from rollouts.modeling.trust import main_commits, remember_main_commit, trusted_names
 
-# Weights in safetensors only: the other formats can run code when they load.
-WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
+# Beside these, weights in safetensors only: the other formats can run code when they load.
+WANTED = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
+IGNORED = ["*/*", "consolidated*"]
+"""The second is the copy of the weights that Mistral ships for its own library."""
 REPORT_SECONDS = 1.0
 Report = Callable[[str], None]
 
 
-def model_folder(name: str, revision: str | None = None, report: Report | None = None) -> Path:
-    """The folder with the model's files, downloaded first if need be."""
+def model_folder(
+    name: str, revision: str | None = None, report: Report | None = None, *, weights: bool = True
+) -> Path:
+    """The folder with the model's files, downloaded first if need be. Its config and tokenizer need no `weights`."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if name.startswith(("/", ".", "~")):
             raise CoppiceError(f"Model '{name}' was not found: the worker has no such folder.")
-        folder = _download(name, revision, report or (lambda _: None))
+        folder = _download(name, revision, report or (lambda _: None), weights)
     if not any((folder / file).exists() for file in ("config.json", "adapter_config.json")):
         raise CoppiceError(f"Model '{name}' is no transformers model: it has no config.json.")
     return folder
@@ -36,7 +40,7 @@ def hub_revision(folder: Path) -> str | None:
     return folder.name if folder.parent.name == "snapshots" else None
 
 
-def _download(name: str, revision: str | None, report: Report) -> Path:
+def _download(name: str, revision: str | None, report: Report, weights: bool) -> Path:
     class Progress(tqdm):
         reported = 0.0
 
@@ -57,7 +61,7 @@ def _download(name: str, revision: str | None, report: Report) -> Path:
             return True
 
     is_listed = name in trusted_names()
-    wanted = [*WANTED, "*.py"] if is_listed else WANTED
+    wanted = WANTED + ["*.safetensors"] * weights + ["*.py"] * is_listed
     try:
         if is_listed and not _is_on_main(name, revision):
             raise CoppiceError(
@@ -66,7 +70,7 @@ def _download(name: str, revision: str | None, report: Report) -> Path:
             )
         folder = Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"], tqdm_class=Progress
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=IGNORED, tqdm_class=Progress
             )
         )
     except HFValidationError:

@@ -25,7 +25,6 @@ class FlexTree:
     def __init__(self, paths: Sequence[Path], device: torch.device) -> None:
         depth = np.concatenate([np.arange(path.fresh, len(path.slots)) for path in paths])
         self._nodes, self._device = len(depth), device
-        self.positions = torch.from_numpy(depth).to(device)
         self._depth = np.pad(depth, (0, -len(depth) % BLOCK))  # A kernel reads whole blocks.
         self._last = np.zeros_like(self._depth)
         """Each node's last descendant."""

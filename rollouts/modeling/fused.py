@@ -3,6 +3,7 @@
 A layer is replaced only if it looks like one of these and gives the same result on a sample.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -45,10 +46,13 @@ class _Gate(torch.autograd.Function):
 
 
 def _norm(layer: Any, inputs: Tensor) -> Tensor:
-    inputs, epsilon = inputs.to(layer.weight.dtype), layer.variance_epsilon
+    weight = layer.weight.to(
+        torch.promote_types(layer.weight.dtype, torch.float32)
+    )  # FSDP may have rounded it.
+    inputs, epsilon = inputs.to(weight.dtype), layer.variance_epsilon
     if inputs.is_cpu:  # torch has a fused kernel for GPUs only.
-        return _RmsNorm.apply(inputs, layer.weight, epsilon)
-    return rms_norm(inputs, layer.weight.shape, layer.weight, epsilon)
+        return _RmsNorm.apply(inputs, weight, epsilon)
+    return rms_norm(inputs, weight.shape, weight, epsilon)
 
 
 def _gated_mlp(layer: Any, inputs: Tensor) -> Tensor:
@@ -60,17 +64,22 @@ def _gated_mlp(layer: Any, inputs: Tensor) -> Tensor:
 def fuse_layers(model: Any) -> None:
     for layer in model.modules():
         if hasattr(layer, "variance_epsilon") and getattr(getattr(layer, "weight", None), "ndim", 0) == 1:
-            _replace_if_same(layer, _norm, layer.weight)
+            if _does_the_same(layer, _norm, layer.weight):
+                layer.forward = functools.partial(_norm, layer)
         elif isinstance(getattr(layer, "gate_proj", None), nn.Linear) and hasattr(layer, "up_proj"):
-            _replace_if_same(layer, _gated_mlp, layer.gate_proj.weight)
+            # Without its matrices, which may be narrow or on other ranks.
+            bare = copy.copy(layer)
+            stand_ins = {"gate_proj": nn.Identity(), "up_proj": nn.Softsign(), "down_proj": nn.Identity()}
+            vars(bare).update(stand_ins)
+            if _does_the_same(bare, _gated_mlp, torch.ones(16)):
+                layer.forward = functools.partial(_gated_mlp, layer)
 
 
-def _replace_if_same(layer: Any, forward: Callable[[Any, Tensor], Tensor], weight: Tensor) -> None:
+def _does_the_same(layer: Any, forward: Callable[[Any, Tensor], Tensor], like: Tensor) -> bool:
     # Off centre and large, so that a layer which centres or clamps its values gives itself away.
-    width = weight.shape[-1]
-    sample = (torch.arange(2 * width).sin().view(1, 2, width) + 0.5).to(weight)
+    sample = (torch.arange(2 * len(like)).sin().view(1, 2, -1) + 0.5).to(like)
     sample[0, 1] *= 100
     with suppress(AttributeError, RuntimeError, TypeError):  # It is of another kind after all.
         takes_one = len(inspect.signature(layer.forward).parameters) == 1
-        if takes_one and torch.allclose(forward(layer, sample), layer(sample), 1e-4, 1e-6):
-            layer.forward = functools.partial(forward, layer)
+        return takes_one and torch.allclose(forward(layer, sample), layer.forward(sample), 1e-4, 1e-6)
+    return False

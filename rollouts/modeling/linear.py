@@ -1,6 +1,6 @@
-"""Float32 linear layers on a CPU through oneDNN.
+"""Linear layers whose weights may be narrow, and that go through oneDNN on a CPU.
 
-torch sends them to MKL, which takes a slow path on AMD processors and on batches of a few rows.
+torch sends float32 products to MKL, which takes a slow path on AMD processors and on batches of a few rows.
 The arithmetic is the same float32 either way.
 """
 
@@ -14,11 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollouts.modeling.narrow import compute_dtype, full_shape, widened
+
 # oneDNN and torch each keep a compiled kernel for every batch size that they meet. Ours changes all the
 # time, and at their default of 1,024 kernels the process grows by hundreds of megabytes.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 USUAL_ROWS = 32
+WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
+"""How many narrow weights. An output head can be gigabytes in float32."""
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -60,7 +64,39 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
     return plain and not torch.is_autocast_enabled("cpu") and _onednn_works()
 
 
+class _NarrowLinear(torch.autograd.Function):
+    """Keeps the frozen weight as it is for the backward pass, and not its wide copy."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        context.save_for_backward(weight)
+        return _narrow_product(inputs, weight, dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        parts = _in_parts(*context.saved_tensors)
+        pairs = zip(gradients[0].split(len(parts[0]), -1), parts, strict=True)
+        return (
+            functools.reduce(torch.add, (linear(each, widened(part, each.dtype).T) for each, part in pairs)),
+            None,
+            None,
+        )
+
+
+def _in_parts(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.split(max(1, WIDENED_AT_ONCE[weight.device.type] // full_shape(weight)[1]))
+
+
+def _narrow_product(inputs: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    inputs = inputs.to(dtype)
+    products = [linear(inputs, widened(part, dtype)) for part in _in_parts(weight)]
+    return torch.cat(products, -1) if len(products) > 1 else products[0]
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.element_size() < (dtype := compute_dtype(inputs)).itemsize and weight.dtype != inputs.dtype:
+        product: Tensor = _NarrowLinear.apply(inputs, weight, dtype)
+        return product if bias is None else product + bias.to(dtype)
     if not _suits(inputs, weight):
         return nn.functional.linear(inputs, weight, bias)
     return _Linear.apply(inputs, weight, bias) if torch.is_grad_enabled() else _product(inputs, weight, bias)
@@ -96,10 +132,18 @@ _packed: ContextVar[PackedWeights | None] = ContextVar("packed", default=None)
 
 
 class FastLinear(nn.Linear):
+    frozen_update: tuple[Tensor, Tensor] | None = None
+    """The two factors of an adapter that is part of the model. Added to narrow weights, it would round away."""
+
     def forward(self, input: Tensor) -> Tensor:
         if (packed := _packed.get()) and _suits(input, self.weight):
-            return _product(input, packed.of(self), self.bias)
-        return linear(input, self.weight, self.bias)
+            output = _product(input, packed.of(self), self.bias)
+        else:
+            output = linear(input, self.weight, self.bias)
+        if self.frozen_update:
+            down, up = self.frozen_update = tuple(each.to(input.device) for each in self.frozen_update)  # type: ignore[assignment]
+            return output + linear(linear(input, down), up)
+        return output
 
 
 def use_fast_linear(model: nn.Module) -> None:

@@ -1,74 +1,110 @@
 """Loads a model and its tokenizer from a folder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, FineGrainedFP8Config, GenerationConfig, Mxfp4Config
 from transformers.utils import logging
 
 from rollouts.chat.format import ChatFormat
 from rollouts.errors import CoppiceError
-from rollouts.modeling.files import hub_revision, model_folder
-from rollouts.modeling.language_model import DEFAULT_CONTEXT_LENGTH
-from rollouts.modeling.trust import VARIABLE, is_trusted
+from rollouts.modeling.adapters import (
+    adapter_base,
+    attach_adapter,
+    freeze_adapter,
+    is_adapter,
+    original_base,
+    trained_on,
+    widen_module,
+)
+from rollouts.modeling.architecture import (
+    auto_class,
+    context_length,
+    explained,
+    layers_of,
+    quantisation_of,
+    read_config,
+    skeleton,
+)
+from rollouts.modeling.files import Report, hub_revision, model_folder
+from rollouts.modeling.narrow import NARROWEST_FIRST, BaseWeights
+from rollouts.modeling.placement import Shard, placing
+from rollouts.modeling.trust import is_trusted
 
 logging.disable_progress_bar()
 
 
-def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists() and not (folder / "config.json").exists()
+def trainable_folder(name: str, revision: str | None = None, report: Report | None = None) -> Path:
+    """As `model_folder`, but a model that cannot be trained is refused before its weights are fetched."""
+    folder = model_folder(name, revision, weights=False)
+    read_config(original_base(folder, weights=False), name)
+    return model_folder(name, hub_revision(folder) or revision, report)
 
 
-def adapter_base(folder: Path) -> Path:
-    adapter = json.loads((folder / "adapter_config.json").read_text())
-    base = adapter["base_model_name_or_path"]
-    if hub_revision(folder) and Path(base).expanduser().is_dir():  # Anybody can publish one.
-        raise CoppiceError(
-            f"An adapter from the hub may not name a folder on the worker as its base: {base}."
+def load_module(
+    folder: Path,
+    name: str,
+    device: torch.device | str = "cpu",
+    base_weights: BaseWeights = "float32",
+    shard: Shard | None = None,
+) -> Any:
+    """In its checkpoint's own class. An adapter becomes part of its base, whose values are those it was trained on."""
+    if not is_adapter(folder):
+        return _load_whole(folder, name, device, base_weights, shard)
+    held = min(base_weights, trained_on(folder), key=NARROWEST_FIRST.index)
+    is_merged = base_weights == "float32"
+    base = load_module(adapter_base(folder), name, device, held, None if is_merged else shard)
+    module = freeze_adapter(attach_adapter(base, folder))
+    return widen_module(module).requires_grad_() if is_merged else module
+
+
+def _load_whole(
+    folder: Path, name: str, device: torch.device | str, base_weights: BaseWeights, shard: Shard | None
+) -> Any:
+    config = read_config(folder, name)
+    options: dict[str, Any] = {}
+    if method := quantisation_of(config):
+        options["quantization_config"] = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}[method](
+            dequantize=True
         )
-    return model_folder(base, adapter.get("revision"))
-
-
-def adapter_rank(folder: Path) -> int:
-    adapter = json.loads((folder / "adapter_config.json").read_text())
-    return int(max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()]))
-
-
-def load_module(folder: Path, name: str, device: torch.device | str = "cpu") -> Any:
-    """The model in float32. An adapter is merged into its base."""
-    if is_adapter(folder):
-        from peft import PeftModel  # It takes a second to import.
-
-        return PeftModel.from_pretrained(
-            load_module(adapter_base(folder), name, device), folder
-        ).merge_and_unload()
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=is_trusted(folder),
-            output_loading_info=True,
-        )
+        layers = layers_of(skeleton(config)) if shard or base_weights == "nf4" else []
+        with placing({type(each) for each in layers}, base_weights, device, shard):
+            module, report = auto_class(config).from_pretrained(
+                folder,
+                dtype=torch.float32 if base_weights == "float32" else torch.bfloat16,
+                use_safetensors=True,
+                use_kernels=False,  # They come from the hub, and in eval mode need have no backward pass.
+                trust_remote_code=is_trusted(folder),
+                output_loading_info=True,
+                **options,
+            )
+    except (CoppiceError, MemoryError, torch.OutOfMemoryError):
+        raise
     except Exception as error:
         raise CoppiceError(
-            f"Model '{name}' could not be loaded as a causal language model.\n\n{_explained(error)}"
+            f"Model '{name}' could not be loaded as a causal language model.\n\n{explained(error)}"
         ) from None
     if missing := sorted(report["missing_keys"]):
         raise CoppiceError(f"Model '{name}' lacks weights, such as {missing[0]}, that would be left random.")
-    return module.to(device)
+    if base_weights == "nf4" and not any(each.dtype == torch.uint8 for each in module.parameters()):
+        raise CoppiceError(
+            f"base_weights: model '{name}' has no layers that nf4 could hold. Choose bfloat16."
+        )
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(device, torch.float32 if buffer.dtype == torch.bfloat16 else None)
+    return module
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
     if is_adapter(folder) and not (folder / "tokenizer_config.json").exists():
-        folder = adapter_base(folder)
+        folder = original_base(folder, weights=False)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted(folder))
     except Exception as error:
         raise CoppiceError(
-            f"The tokenizer of model '{name}' could not be loaded.\n\n{_explained(error)}"
+            f"The tokenizer of model '{name}' could not be loaded.\n\n{explained(error)}"
         ) from None
     tokenizer.name_or_path = name
     return tokenizer
@@ -76,25 +112,13 @@ def load_tokenizer(folder: Path, name: str) -> Any:
 
 def chat_format(folder: Path, name: str) -> ChatFormat:
     tokenizer = load_tokenizer(folder, name)
-    while is_adapter(folder):
-        folder = adapter_base(folder)
+    folder = original_base(folder, weights=False)
     has_own = (folder / "generation_config.json").exists()
-    stop_ids = (GenerationConfig.from_pretrained(folder) if has_own else _text_config(folder)).eos_token_id
+    stop_ids = (
+        GenerationConfig.from_pretrained(folder) if has_own else read_config(folder).get_text_config()
+    ).eos_token_id
     return ChatFormat(tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ())
 
 
 def context_length_of(folder: Path) -> int:
-    return getattr(_text_config(folder), "max_position_embeddings", None) or DEFAULT_CONTEXT_LENGTH
-
-
-def _text_config(folder: Path) -> Any:
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted(folder)).get_text_config()
-    except Exception as error:
-        raise CoppiceError(f"The model in {folder} could not be read.\n\n{_explained(error)}") from None
-
-
-def _explained(error: Exception) -> str:
-    if "trust_remote_code" not in str(error):
-        return str(error)
-    return f"It has Python code of its own. An administrator can allow that by listing it in {VARIABLE}."
+    return context_length(read_config(original_base(folder, weights=False)))

@@ -47,7 +47,8 @@ def test_a_run_is_rescored_and_forked_with_another_reward(instance, tiny_model, 
 
     assert replies(fork, 0) == replies(run, 2) != replies(run, 0)
     # What a fork saves must load too, though its base is another checkpoint.
-    from rollouts.modeling.loading import load_module, model_folder
+    from rollouts.modeling.files import model_folder
+    from rollouts.modeling.loading import load_module
 
     saved = model_folder(instance.results(f"runs/{fork}/checkpoints/")[-1]["path"])
     assert load_module(saved, "fork").num_parameters() == load_module(tiny_model, "base").num_parameters()

@@ -34,6 +34,26 @@ ARCHITECTURES = {
     },
     "gemma2": {**_SHAPE, "head_dim": 8, "attn_logit_softcapping": 1.0},
     "lfm2": {**_SHAPE, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        **_SHAPE,
+        "head_dim": 8,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]},
+    },
+    # These two take no tree. Only the first takes padding.
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "llama4_text": {
+        **_SHAPE,
+        "head_dim": 8,
+        "intermediate_size_mlp": 64,
+        "num_local_experts": 2,
+        "attention_chunk_size": 4,
+        "no_rope_layers": [1, 0],
+    },
 }
 
 

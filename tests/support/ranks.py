@@ -130,7 +130,10 @@ async def assert_same_steps(several, one, tolerance=1e-4):
 
 async def save(learner, folder):
     policy = learner.models.policy
-    await learner.write_checkpoint(Manifest(policy.version, policy.name, None, 0.0, None), folder)
+    await learner.write_checkpoint(
+        Manifest(policy.version, policy.name, None, 0.0, None, base_weights=learner.models.base_weights),
+        folder,
+    )
     commit_folder(folder)
     return folder
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from trainer.config.run import AdvantageConfig
+from trainer.config.sections import AdvantageConfig
 
 EPSILON = 1e-4
 Rewards = Sequence[float | None]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollouts.modeling.attention import Path
+from rollouts.modeling.attention import Path, leaves
 from trainer.algorithm.batch import Sample
 
 
@@ -26,6 +26,11 @@ class Pack:
         return np.concatenate([path.slots[-len(sample.call.output_ids) :] for path, sample in pairs])
 
     @property
+    def padded_tokens(self) -> int:
+        """What it costs as rows."""
+        return len(rows := leaves(self.paths)) * max(map(len, rows))
+
+    @property
     def is_chain(self) -> bool:
         return len(self.tokens) == len(self.paths[-1].slots)
 
@@ -42,10 +47,16 @@ class Row(NamedTuple):
         """Whether it can join the pack that the row before it is in."""
         return pack_tokens + len(self.tokens) - self.shared <= max(budget, len(self.tokens))
 
+    def fits_beside(self, pack: Pack, budget: int) -> bool:
+        """Likewise, where that pack is computed as rows."""
+        rows = leaves(pack.paths)
+        count = len(rows) + (self.shared < len(rows[-1]))
+        return count == 1 or count * max(len(self.tokens), *map(len, rows)) <= budget
+
 
 def pack_samples(samples: Sequence[Sample], budget: int, *, branching: bool = True) -> list[Pack]:
-    """Without `branching`, each pack is one trace."""
-    return pack_rows(sorted_rows(samples), budget if branching else 0)
+    """Without `branching`, a model computes each pack as a padded batch of rows."""
+    return pack_rows(sorted_rows(samples), budget, branching=branching)
 
 
 def sorted_rows(samples: Sequence[Sample]) -> list[Row]:
@@ -56,12 +67,14 @@ def sorted_rows(samples: Sequence[Sample]) -> list[Row]:
     return rows
 
 
-def pack_rows(rows: Sequence[Row], budget: int) -> list[Pack]:
+def pack_rows(rows: Sequence[Row], budget: int, *, branching: bool = True) -> list[Pack]:
     """A trace that is over the budget gets a pack to itself, so at a budget of 0 each pack is one trace."""
     packs: list[Pack] = []
     for row in rows:
         tokens, shared, sample = row
-        if not packs or not row.fits(len(packs[-1].tokens), budget):
+        if not packs or not (
+            row.fits(len(packs[-1].tokens), budget) if branching else row.fits_beside(packs[-1], budget)
+        ):
             packs.append(Pack())
             shared = 0
         pack = packs[-1]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,124 +12,20 @@ from rollouts.errors import InvalidInput
 from rollouts.schema import Settings
 from trainer.config.learner import LearnerConfig
 from trainer.config.loss import Clipped, Dppo, LossConfig
+from trainer.config.sections import (
+    MAX_STEPS,
+    AdvantageConfig,
+    CheckpointConfig,
+    EvalSettings,
+    LoraConfig,
+    MirrorConfig,
+    OptimizerConfig,
+    PeriodicEval,
+)
 
 DEFAULT_STEPS = 40
-MAX_STEPS = 10_000_000
 MAX_TOKENS = 100_000_000
 MAX_ROLLOUTS_IN_FLIGHT = 2**20
-LayerName = Annotated[str, Field(min_length=1, max_length=500)]
-
-
-class OptimizerConfig(Settings):
-    """AdamW and its schedule."""
-
-    learning_rate: float = Field(3e-5, ge=0, le=1)
-    """The peak learning rate. LoRA wants about ten times the rate of full fine-tuning."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate decays after the warm-up."""
-    warmup_steps: int = Field(0, ge=0, le=MAX_STEPS)
-    """Steps over which the rate rises to its peak."""
-    final_ratio: float = Field(0.0, ge=0, le=1)
-    """The learning rate at the end of a decay, as a share of the peak."""
-    weight_decay: float = Field(0.0, ge=0, le=100)
-    """Decoupled weight decay, on matrices only."""
-    beta1: float = Field(0.9, ge=0, lt=1)
-    """Adam's decay rate for the first moment."""
-    beta2: float = Field(0.999, ge=0, lt=1)
-    """Adam's decay rate for the second moment."""
-    epsilon: float = Field(1e-8, gt=0, le=1)
-    """Added to the update's denominator."""
-    max_grad_norm: float | None = Field(1.0, gt=0)
-    """Gradients are clipped to this norm. Null turns clipping off."""
-
-
-class AdvantageConfig(Settings):
-    """How rewards become advantages."""
-
-    baseline: Literal["mean", "leave_one_out"] = "mean"
-    """Subtract the group's mean, or the mean of the other rollouts."""
-    scale: Literal["group", "batch", "none"] = "group"
-    """Divide by the standard deviation of the group's rewards, of the step's, or not. `none` for `dr_grpo`."""
-
-
-class LoraConfig(Settings):
-    """Trains a low-rank adapter in place of full fine-tuning. The model's own weights stay frozen."""
-
-    rank: int = Field(16, ge=1, le=1024)
-    """The adapter's rank."""
-    alpha: float | None = Field(None, gt=0, le=100_000)
-    """The adapter is scaled by alpha / rank. Twice the rank, unless set."""
-    target_modules: list[LayerName] | None = Field(None, min_length=1, max_length=10_000)
-    """The layers to adapt. All linear layers but the output head, unless set."""
-
-
-class EvalSettings(Settings):
-    """How the eval (held-out) set is sampled and scored."""
-
-    tasks: int | None = Field(None, ge=1, le=100_000_000)
-    """Evaluate on a random subset of this many tasks, the same in every run. All, unless set."""
-    samples: int = Field(1, ge=1, le=1024)
-    """Rollouts for each task. More than one needs a temperature above 0."""
-    temperature: float = Field(0.0, ge=0, le=10)
-    """0 is greedy."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Nucleus sampling: keep the likeliest tokens that hold this much probability."""
-    top_k: int | None = Field(None, ge=1, le=10_000_000)
-    """Sample from this many of the likeliest tokens."""
-    max_tokens: int | None = Field(None, ge=1, le=1_000_000)
-    """The longest completion of one turn, in tokens. As in training, or else 256, unless set."""
-    pass_threshold: float = 1.0
-    """A rollout with at least this reward counts as a pass in pass@k."""
-
-    @model_validator(mode="after")
-    def _samples_can_differ(self) -> Self:
-        if self.samples > 1 and self.temperature == 0:
-            problem = "More than one needs a temperature above 0: greedy samples are all the same."
-            raise InvalidInput({"eval.samples": problem})
-        if (self.top_p < 1 or self.top_k) and self.temperature == 0:
-            field = "eval.top_k" if self.top_k else "eval.top_p"
-            raise InvalidInput({field: "It needs an eval.temperature above 0: a greedy choice ignores it."})
-        return self
-
-    def sampling(self, max_tokens: int) -> Sampling:
-        max_tokens = self.max_tokens or max_tokens
-        return Sampling(
-            temperature=self.temperature, top_p=self.top_p, top_k=self.top_k, max_tokens=max_tokens
-        )
-
-
-class PeriodicEval(EvalSettings):
-    """Evaluation on the eval (held-out) set, if the environment has one."""
-
-    every: int | None = Field(10, ge=1, le=MAX_STEPS)
-    """Steps between evaluations. There is always one before the first step and one after the last."""
-
-
-class CheckpointConfig(Settings):
-    """When weights are saved."""
-
-    every: int | None = Field(10, ge=1, le=MAX_STEPS)
-    """Steps between checkpoints. There is always one at the end, and on a pause or stop."""
-    keep: int | None = Field(10, ge=1, le=1_000_000)
-    """How many of the latest are kept, besides the best and those that are pinned or in use. Null keeps all."""
-
-
-class WandbMirror(Settings):
-    """Weights & Biases. The worker needs the `wandb` extra, and `WANDB_API_KEY` in its environment."""
-
-    project: str = Field("coppice", min_length=1, max_length=128, pattern=r"^[^/\\#?%:\x00-\x1f]+$")
-    """The W&B project."""
-    entity: str | None = Field(None, min_length=1, max_length=128, pattern=r"^[\w.-]+$")
-    """The W&B user or team. The API key's own, unless set."""
-
-
-class MirrorConfig(Settings):
-    """Logs the run's metrics to experiment trackers. If one fails, the run shows a notice and continues."""
-
-    tensorboard: bool = False
-    """Write event files to `tensorboard/` in the run's folder. The worker needs the `tensorboard` extra."""
-    wandb: WandbMirror | None = None
-    """Null sends nothing to Weights & Biases."""
 
 
 class ModelSettings(Settings):
@@ -137,8 +33,10 @@ class ModelSettings(Settings):
     """A name on the Hugging Face hub, or a folder on the worker."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds generation and the order of the dataset's tasks."""
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """`bfloat16` is mixed precision: it computes under autocast, and the weights stay in float32."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`bfloat16` is mixed precision: trained weights stay in float32. `auto` is that on a GPU, else `float32`."""
+    base_weights: Literal["auto", "float32", "bfloat16", "nf4"] = "auto"
+    """How a LoRA base, reference or teacher is held. `nf4` is QLoRA. `auto` is `bfloat16` on a GPU, else `float32`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` waits for a GPU if any worker that could take the run has one, and otherwise uses a CPU."""
     max_restarts: int = Field(5, ge=0, le=1000)
@@ -298,8 +196,27 @@ class RunConfig(ModelSettings):
             "It must be below engine.context_length, which includes the prompt.",
         )
         yield from self._contradictions_of_placement()
+        yield from self._contradictions_of_memory()
         if self.deterministic:
             yield from self._contradictions_of_determinism()
+
+    def _contradictions_of_memory(self) -> Iterator[tuple[object, str, str]]:
+        is_nf4, engine = self.base_weights == "nf4", self.engine
+        yield (
+            is_nf4 and not (self.lora or self.loss.kl_beta or self.loss.teacher_model),
+            "base_weights",
+            "nf4 is for frozen weights, and this run trains all of them. Set lora too.",
+        )
+        yield (
+            is_nf4 and self.lora and (engine.needs_vllm_installed or engine.vllm.urls),
+            "base_weights",
+            "vLLM would sample from other weights than the nf4 ones that are trained on. Use the torch engine.",
+        )
+        yield (
+            self.optimizer.name == "adamw_8bit" and self.learner.strategy == "fsdp",
+            "optimizer.name",
+            "adamw_8bit cannot be sharded. Use adamw, or learner.strategy: ddp.",
+        )
 
     def _contradictions_of_determinism(self) -> Iterator[tuple[object, str, str]]:
         needs = "deterministic: true needs {}, since {}.".format

@@ -11,8 +11,8 @@ from rollouts.collection.deterministic_batching import DeterministicBatcher
 from rollouts.collection.mixture import Mixture, Source, open_mixture
 from rollouts.collection.queue import GroupQueue
 from rollouts.engines.base import Engine
-from rollouts.modeling.files import Report, model_folder
-from rollouts.modeling.loading import chat_format
+from rollouts.modeling.files import Report
+from rollouts.modeling.loading import chat_format, trainable_folder
 from rollouts.policy import Sampler
 from trainer.config import RunConfig
 from trainer.sampling.evaluation import Evaluator
@@ -32,7 +32,7 @@ async def opened_environments(sources: Sequence[Source], store: Store) -> AsyncI
 
 async def fetch_model(name: str, revision: str | None, store: Reporter) -> Path:
     await store.set_phase("Loading the model")
-    return await asyncio.to_thread(model_folder, name, revision, reporter(store))
+    return await asyncio.to_thread(trainable_folder, name, revision, reporter(store))
 
 
 async def checked_chat(folder: Path, name: str, mixture: Mixture) -> ChatFormat:

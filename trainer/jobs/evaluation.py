@@ -10,10 +10,11 @@ from rollouts.collection.mixture import Source
 from rollouts.engines.base import Sampling
 from rollouts.engines.weights import Weights
 from rollouts.errors import CoppiceError
-from rollouts.modeling.loading import adapter_base, adapter_rank, is_adapter
+from rollouts.modeling.adapters import adapter_base, adapter_rank, is_adapter
 from rollouts.policy import Sampler
 from trainer.config import EvaluationConfig
 from trainer.jobs.assembly import checked_chat, fetch_model, keep_vocabulary, opened_environments
+from trainer.learner.models import held_as_trained
 from trainer.metrics.early_stopping import causes, unscored_reason
 from trainer.sampling.engines import choose, open_replica
 from trainer.sampling.evaluation import Evaluator
@@ -30,6 +31,8 @@ async def run_evaluation(
         manifest = read_manifest(checkpoint) if checkpoint else None
         step = manifest.step if manifest else 0
         folder = checkpoint or await fetch_model(config.model, None, store)
+        if checkpoint and config.base_weights == "auto":  # Any other format would score another model.
+            config = config.model_copy(update={"base_weights": held_as_trained(checkpoint)})
         chat = await checked_chat(folder, config.model, mixture)
         await keep_vocabulary(chat, store)
         weights = Weights(step, f"step-{step}-{secrets.token_hex(4)}", folder, is_adapter(folder))

@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.loading import adapter_base, is_adapter, load_module, load_tokenizer
+from rollouts.modeling.adapters import adapter_base, is_adapter
+from rollouts.modeling.loading import load_module, load_tokenizer
 from rollouts.modeling.trust import is_trusted
 from trainer.learner.checkpoints import OPTIMIZER_FILE
 from trainer.store.manifest import read_manifest

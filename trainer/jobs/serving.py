@@ -23,7 +23,7 @@ from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import chat_format
 from rollouts.policy import Policy, Sampler
 from trainer.config.run import ModelSettings
-from trainer.learner.models import load_frozen
+from trainer.learner.models import held_as_trained, load_frozen
 from trainer.store.manifest import read_manifest
 
 
@@ -73,9 +73,8 @@ class ServedModels:
         config, folder = self._config, self._checkpoint
         if base:
             folder = await asyncio.to_thread(model_folder, config.model, read_manifest(folder).model_revision)
-        model = await on_device(
-            load_frozen, folder, config.model, config, torch.device(device_kind(config.device))
-        )
+        device, held = torch.device(device_kind(config.device)), held_as_trained(self._checkpoint)
+        model = await on_device(load_frozen, folder, config.model, config, device, held)
         return TorchReplica(model, config.engine), await asyncio.to_thread(chat_format, folder, config.model)
 
 

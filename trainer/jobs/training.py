@@ -124,7 +124,7 @@ async def _separate(job: TrainingJob, link: CollectorLink, store: Store, stack: 
     await link.record_revision(learner.models.revision)
     # Unless it is settled here, each collector chooses its own engine and precision.
     is_settled = (engine.needs_vllm_installed or engine.vllm.urls) and engine.vllm.dtype != "auto"
-    dtype = engine.vllm.dtype if is_settled else "float32"
+    dtype = engine.vllm.dtype if is_settled else "bfloat16" if learner.models.policy.bfloat16 else "float32"
     weight_sync = WeightSync(learner, job.config, job.weights_folder, dtype)
     return learner, Separate(link, weight_sync), lambda: {"learning": learner.busy_seconds}
 

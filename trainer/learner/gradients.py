@@ -33,7 +33,9 @@ class StepGradients:
         """`packs` are the whole step's, whichever rank computes them."""
         self._models, self._config = models, config
         self._policy = models.policy
-        self._dtype: torch.dtype = models.policy.module.dtype
+        self._dtype = torch.promote_types(
+            models.policy.module.get_output_embeddings().weight.dtype, torch.float32
+        )
         self._chunk_nodes = max(1, LOGITS_PER_CHUNK[self._policy.device.type] // self._policy.vocabulary)
         self._by_rollout = config.loss.needs_rollout_ratios
         self.sums: dict[str, float] = defaultdict(float)

@@ -116,8 +116,11 @@ class Learner:
         for start in range(0, most, stride):
             await self._everywhere(self._worker.passes, kind, start, start + stride)
 
+    def _size(self, pack: Pack) -> int:
+        return pack.padded_tokens if self.models.without_trees else len(pack.tokens)
+
     def _halve_budget(self, packs: list[Pack]) -> None:
-        divisible = [len(pack.tokens) for pack in packs if not pack.is_chain]
+        divisible = [self._size(pack) for pack in packs if not pack.is_chain]
         if not divisible:
             raise OutOfMemory(
                 f"The learner ran out of memory on single traces of up to {max(len(p.tokens) for p in packs)} "
@@ -131,7 +134,7 @@ class Learner:
             sums[name] += value
         paths = [path for pack in packs for path in pack.paths]
         trained = sum(len(sample.call.output_ids) for pack in packs for sample in pack.samples)
-        computed, dense = sum(len(pack.tokens) for pack in packs), sum(len(path.slots) for path in paths)
+        computed, dense = sum(map(self._size, packs)), sum(len(path.slots) for path in paths)
         rows = sorted_rows([sample for pack in packs for sample in pack.samples])
         flops = self._flops.training(((row.shared, len(row.tokens)) for row in rows), sums["logit_rows"])
         # Every device is held until the slowest is done.

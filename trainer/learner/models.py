@@ -12,12 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 from rollouts.engines.checksum import checksum_of
 from rollouts.errors import CoppiceError
-from rollouts.modeling.files import Report, hub_revision, model_folder
+from rollouts.modeling.adapters import attach_adapter, is_adapter, lora_targets
+from rollouts.modeling.device import prefers_bfloat16
+from rollouts.modeling.files import Report, hub_revision
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.linear import use_fast_linear
-from rollouts.modeling.loading import load_module, load_tokenizer
+from rollouts.modeling.loading import load_module, load_tokenizer, trainable_folder
+from rollouts.modeling.narrow import BaseWeights, bitsandbytes
+from rollouts.modeling.placement import Shard
 from trainer.config import RunConfig
-from trainer.config.run import LoraConfig, ModelSettings
+from trainer.config.run import ModelSettings
+from trainer.config.sections import LoraConfig
 from trainer.store.manifest import read_manifest
 
 
@@ -31,6 +36,7 @@ class Models:
     """peft's wrapper around the policy's module, under LoRA."""
     frozen_copy: LanguageModel | None = None
     teacher: LanguageModel | None = None
+    base_weights: BaseWeights = "float32"
 
     @contextmanager
     def reference(self) -> Iterator[LanguageModel]:
@@ -46,40 +52,81 @@ class Models:
         return [model for model in (self.policy, self.frozen_copy, self.teacher) if model]
 
     @property
+    def long_rope_from(self) -> int | None:
+        return next((model.long_rope_from for model in self.all if model.long_rope_from), None)
+
+    @property
     def without_trees(self) -> LanguageModel | None:
         return next((model for model in (self.policy, self.teacher) if model and model.why_no_trees), None)
 
 
-def load_frozen(folder: Path, name: str, config: ModelSettings, device: torch.device) -> LanguageModel:
-    module = load_module(folder, name, device).requires_grad_(False)
-    return LanguageModel(module, name, bfloat16=config.precision == "bfloat16")
+def base_weights_of(config: ModelSettings, device: torch.device) -> BaseWeights:
+    return (
+        config.base_weights
+        if config.base_weights != "auto"
+        else "bfloat16"
+        if prefers_bfloat16(device)
+        else "float32"
+    )
+
+
+def held_as_trained(checkpoint: Path) -> BaseWeights:
+    """Rounding all of a checkpoint's trained weights could erase what it has learnt."""
+    return read_manifest(checkpoint).base_weights if is_adapter(checkpoint) else "float32"
+
+
+def load_frozen(
+    folder: Path,
+    name: str,
+    config: ModelSettings,
+    device: torch.device,
+    base_weights: BaseWeights | None = None,
+    shard: Shard | None = None,
+) -> LanguageModel:
+    """With a `shard` it stays on the CPU, and is of no use until FSDP has it."""
+    module = load_module(
+        folder, name, "cpu" if shard else device, base_weights or base_weights_of(config, device), shard
+    )
+    bfloat16 = prefers_bfloat16(device) if config.precision == "auto" else config.precision == "bfloat16"
+    return LanguageModel(module.requires_grad_(False), name, bfloat16=bfloat16, checked=not shard)
 
 
 def load_models(
-    config: RunConfig, device: torch.device, resume_from: Path | None = None, report: Report | None = None
+    config: RunConfig,
+    device: torch.device,
+    resume_from: Path | None = None,
+    report: Report | None = None,
+    rank: int = 0,
 ) -> Models:
     if config.offload_activations and device.type != "cuda":
         raise CoppiceError("offload_activations needs a CUDA device, and this run has none.")
-    if config.learner.strategy == "fsdp":
-        device = torch.device("cpu")  # The models may fit on their devices only once they are sharded.
+    if config.optimizer.name == "adamw_8bit":
+        bitsandbytes("optimizer.name: adamw_8bit")  # Before minutes of loading.
+    shard = Shard(rank, config.learner.ranks) if config.learner.strategy == "fsdp" else None
+    load = functools.partial(load_frozen, config=config, device=device, shard=shard)
     manifest = read_manifest(resume_from) if resume_from else None
-    base = model_folder(config.model, manifest.model_revision if manifest else None, report)
+    held = (
+        manifest.base_weights
+        if manifest and config.base_weights == "auto"
+        else base_weights_of(config, device)
+    )
+    base = trainable_folder(config.model, manifest.model_revision if manifest else None, report)
     weights = resume_from if resume_from and not config.lora else base
-    policy = load_frozen(weights, config.model, config, device)
+    policy = load(weights, config.model, base_weights=held if config.lora else "float32")
     policy.version = manifest.step if manifest else 0
-    models = Models(policy, load_tokenizer(base, config.model), hub_revision(base))
+    models = Models(policy, load_tokenizer(base, config.model), hub_revision(base), base_weights=held)
     if config.lora:
         torch.manual_seed(config.seed)
         models.adapter = _adapted(models, config.lora, resume_from)
     else:
         policy.module.requires_grad_(True)
         if config.loss.kl_beta:
-            models.frozen_copy = load_frozen(base, config.model, config, device)
+            models.frozen_copy = load(base, config.model, base_weights=held)
     if name := config.loss.teacher_model:
-        folder = model_folder(name, report=report)
+        folder = trainable_folder(name, report=report)
         if load_tokenizer(folder, name).get_vocab() != models.tokenizer.get_vocab():
             raise CoppiceError(f"loss.teacher: '{name}' has another tokenizer than '{config.model}'.")
-        models.teacher = load_frozen(folder, name, config, device)
+        models.teacher = load(folder, name, base_weights=held)
     if config.gradient_checkpointing:
         _recompute_layers(policy)
     return models
@@ -90,32 +137,13 @@ def _adapted(models: Models, config: LoraConfig, resume_from: Path | None) -> An
 
     module = models.policy.module
     if resume_from:
-        adapter = peft.PeftModel.from_pretrained(module, resume_from, is_trainable=True)
+        adapter = attach_adapter(module, resume_from, trainable=True)
     else:
-        names = [name for name, _ in module.named_modules()]
-        for target in config.target_modules or ():
-            if not any(name == target or name.endswith(f".{target}") for name in names):
-                raise CoppiceError(
-                    f"lora.target_modules: model '{models.policy.name}' has no layer '{target}'."
-                )
-        head, table = module.get_output_embeddings(), module.get_input_embeddings()
-        tied = [
-            name
-            for name, each in module.named_modules()
-            if each in (head, table) and head.weight is table.weight
-        ]
-        if shared := [
-            each for each in config.target_modules or () if any(name.endswith(each) for name in tied)
-        ]:
-            raise CoppiceError(
-                f"lora.target_modules: '{shared[0]}' shares its weights between input and output, so an adapter "
-                "on it could not be merged."
-            )
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=config.rank,
             lora_alpha=config.alpha or 2 * config.rank,
-            target_modules=config.target_modules or "all-linear",
+            target_modules=lora_targets(module, models.policy.name, config.target_modules),
         )
         try:
             adapter = peft.get_peft_model(module, settings)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rollouts.errors import CoppiceError
-from trainer.config.run import OptimizerConfig
+from rollouts.modeling.narrow import bitsandbytes
+from trainer.config.sections import OptimizerConfig
 from trainer.learner.distributed.sharding import is_sharded, placed_like
 
 OptimizerState = dict[str, dict[str, Tensor]]
@@ -25,12 +26,20 @@ def make_optimizer(parameters: Mapping[str, nn.Parameter], config: OptimizerConf
         for (is_matrix, _), named in kinds.items()
     ]
     betas = (config.beta1, config.beta2)
+    if config.name == "adamw_8bit":
+        optimizer: torch.optim.Optimizer = bitsandbytes().optim.AdamW8bit(
+            groups, config.learning_rate, betas, config.epsilon
+        )
+        return optimizer
     return torch.optim.AdamW(groups, config.learning_rate, betas, config.epsilon, fused=True)
 
 
 def state_by_name(optimizer: torch.optim.Optimizer) -> OptimizerState:
     """Still sharded, where the parameters are."""
-    return {name: optimizer.state[each] for name, each in _named(optimizer) if each in optimizer.state}
+    states = {name: optimizer.state[each] for name, each in _named(optimizer) if each in optimizer.state}
+    return {
+        name: {key: torch.as_tensor(value) for key, value in state.items()} for name, state in states.items()
+    }
 
 
 def restore_state(optimizer: torch.optim.Optimizer, saved: OptimizerState) -> None:
@@ -43,6 +52,8 @@ def restore_state(optimizer: torch.optim.Optimizer, saved: OptimizerState) -> No
             key: value.to(parameter.device, copy=True) if key == "step" else placed_like(parameter, value)
             for key, value in state.items()
         }
+        if not isinstance(optimizer, torch.optim.AdamW):  # bitsandbytes counts in a plain number.
+            optimizer.state[parameter]["step"] = int(state["step"])
 
 
 def _named(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, nn.Parameter]]:

@@ -51,7 +51,7 @@ def load_for_rank(brief: Brief, rank: int, report: Report | None = None) -> Mode
     if brief.device == "cuda":
         device = torch.device("cuda", rank % brief.config.learner.processes)
         torch.cuda.set_device(device)
-    return load_models(brief.config, device, brief.resume_from, report)
+    return load_models(brief.config, device, brief.resume_from, report, rank)
 
 
 async def _obey(rendezvous: Rendezvous, brief: Brief, rank: int) -> None:

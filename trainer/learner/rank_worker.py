@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rollouts.engines.weights import CANARY_IDS
 from rollouts.errors import OutOfMemory
+from rollouts.modeling.adapters import own_name
 from rollouts.modeling.device import on_device
 from rollouts.types import Call
 from trainer.algorithm.batch import Sample
@@ -65,7 +66,10 @@ class RankWorker:
         self.parameters = {name: each for name, each in named if each.requires_grad}
         self.optimizer = make_optimizer(self.parameters, config.optimizer)
         if resume_from:
-            restore_state(self.optimizer, read_optimizer(resume_from))
+            saved = read_optimizer(resume_from).items()
+            restore_state(
+                self.optimizer, {own_name(models.policy.module, name): each for name, each in saved}
+            )
         self._peak_flops = peak_flops(models.policy)
         self.busy_seconds = 0.0
         self.packs: dict[str, list[list[Pack]]] = {}
@@ -73,11 +77,9 @@ class RankWorker:
 
     async def begin(self, samples: list[PlainSample], budget: int) -> None:
         """Every rank deals the same packs to all."""
-        restored = [_restored(each) for each in samples]
-        count, branching = self._config.learner.ranks, self.models.without_trees is None
-        hands = deal_packs(restored, budget, count, branching=branching)
+        hands = self._deal([_restored(each) for each in samples], budget)
         self._step = await on_device(self._fresh_step, [pack for hand in hands for pack in hand])
-        to_measure = deal_packs(self._step.to_measure, budget, count, branching=branching)
+        to_measure = self._deal(self._step.to_measure, budget)
         self.packs = {"measure": to_measure, "accumulate": hands}
         self._out_of_memory, self._busy_before = False, self.busy_seconds
 
@@ -145,6 +147,21 @@ class RankWorker:
             return result
 
         return await on_device(run)
+
+    def _deal(self, samples: list[Sample], budget: int) -> list[list[Pack]]:
+        """Under LongRoPE a long row would change the position embeddings of the short ones in its pack."""
+        ranks, branching = self._config.learner.ranks, self.models.without_trees is None
+        limit = self.models.long_rope_from or math.inf
+        short, long = (
+            deal_packs(
+                [each for each in samples if (len(each.call.ids) - 1 > limit) == is_long],
+                budget,
+                ranks,
+                branching=branching,
+            )
+            for is_long in (False, True)
+        )
+        return [first + second for first, second in zip(short, long, strict=True)]
 
     def _fresh_step(self, packs: list[Pack]) -> StepGradients:
         self.optimizer.zero_grad()  # A step that was cancelled may have left some.

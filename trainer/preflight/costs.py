@@ -19,11 +19,11 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 GIB = 2**30
 
 
-def check_logprobs(config: RunConfig, gaps: Sequence[float], *, is_vllm: bool) -> Check:
+def check_logprobs(config: RunConfig, gaps: Sequence[float], *, is_vllm: bool, bfloat16: bool) -> Check:
     gap, findings = max(gaps), []
-    expected = ROUNDED_GAP if is_vllm or config.precision != "float32" else EXACT_GAP
+    expected = ROUNDED_GAP if is_vllm or bfloat16 else EXACT_GAP
     if gap > expected:
-        remedies = ["`precision: float32`"] if config.precision != "float32" else []
+        remedies = ["`precision: float32`"] if bfloat16 else []
         remedies += (
             ["`engine.vllm.kv_cache_dtype: auto`"] if config.engine.vllm.kv_cache_dtype != "auto" else []
         )

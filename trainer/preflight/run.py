@@ -255,7 +255,7 @@ class _Trial:
         device = learner.models.policy.device
         peak = round(peak_memory_mb(device) * 2**20)
         await self._store.report(
-            check_logprobs(self._config, gaps, is_vllm=is_vllm),
+            check_logprobs(self._config, gaps, is_vllm=is_vllm, bfloat16=learner.models.policy.bfloat16),
             check_memory(self._config, peak, memory_room(device), device.type, learner.token_budget),
             check_time(self._config, self._trial.groups_per_step, phases, tasks, held_out),
         )

@@ -1,7 +1,7 @@
 """The short run that stands in for a long one, and what it therefore cannot show."""
 
 from trainer.config import RunConfig
-from trainer.config.run import CheckpointConfig
+from trainer.config.sections import CheckpointConfig
 
 STEPS = 2
 """The second is the first that holds the optimizer's state, samples from updated weights, and is warm."""

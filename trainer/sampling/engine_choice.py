@@ -10,8 +10,8 @@ import torch
 from rollouts.engines.vllm.install import HOW_TO_INSTALL, vllm_python
 from rollouts.engines.vllm.serving import LORA_RANKS, adapter_room
 from rollouts.errors import CoppiceError
+from rollouts.modeling.adapters import is_adapter
 from rollouts.modeling.files import model_folder
-from rollouts.modeling.loading import is_adapter
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.sampling.memory_split import Needs, learner_needs, server_needs, split_memory
 from trainer.sampling.model_shape import ModelShape, read_shape

@@ -40,7 +40,10 @@ async def open_replica(
     """An engine with its own copy of the model in `folder`."""
     if choice.kind == "torch":
         device = torch.device(device_kind(config.device))
-        model = await on_device(load_frozen, folder, config.model, config, device)
+        is_trained = isinstance(config, RunConfig) and not config.lora
+        model = await on_device(
+            load_frozen, folder, config.model, config, device, "float32" if is_trained else None
+        )
         await mention_fallback(model, store)
         yield TorchReplica(model, config.engine)
         return
@@ -66,5 +69,5 @@ async def mention_fallback(model: LanguageModel | None, store: Reporter) -> None
     if model and model.why_no_trees:
         await store.notify(
             f"Model '{model.name}' cannot take a prefix tree, because {model.why_no_trees}. "
-            "Each trace is computed as a row of its own, which gives the same result more slowly."
+            "Traces are computed as batches of rows that share nothing, which gives the same result more slowly."
         )

@@ -11,7 +11,7 @@ from rollouts.collection.mixture import Member
 from rollouts.collection.seeds import derive_seed
 from rollouts.policy import Sampler
 from rollouts.types import Group
-from trainer.config.run import EvalSettings
+from trainer.config.sections import EvalSettings
 from trainer.metrics.intervals import interval, pass_at
 from trainer.metrics.summaries import by_environment, mean, rollout_metrics
 from trainer.store.base import EvalRecord

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.language_model import DEFAULT_CONTEXT_LENGTH
-from rollouts.modeling.loading import adapter_base, is_adapter
+from rollouts.modeling.adapters import adapter_base, is_adapter
+from rollouts.modeling.architecture import DEFAULT_CONTEXT_LENGTH
 from rollouts.modeling.trust import is_trusted
 
 

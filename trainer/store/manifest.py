@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from pydantic import TypeAdapter
 
@@ -49,6 +50,8 @@ class Manifest:
     """With `consumed`, all the random state: each call's seed is derived, and no generator outlives a call."""
     consumed: Consumed = field(default_factory=Consumed)
     streak: Streak = field(default_factory=Streak)
+    base_weights: Literal["float32", "bfloat16", "nf4"] = "float32"
+    """How frozen weights were held. An adapter gives the trained model only on those same values."""
 
 
 _SCHEMA = TypeAdapter(Manifest)

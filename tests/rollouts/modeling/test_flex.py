@@ -30,7 +30,7 @@ def random_tree(seed, nodes):
 def test_the_block_mask_shows_each_node_its_ancestors_and_no_more(seed, window):
     paths = random_tree(seed, 700)
     tree = FlexTree(paths, CPU)
-    nodes, mask = len(tree.positions), tree.block_mask(window)
+    nodes, mask = sum(len(slots) - fresh for slots, fresh in paths), tree.block_mask(window)
     expected = np.zeros((nodes, nodes), dtype=bool)
     for slots, fresh in paths:
         for depth in range(fresh, len(slots)):
@@ -71,7 +71,7 @@ def test_on_cuda_the_kernel_gives_the_outputs_and_gradients_of_tiles(window):
         paths = random_tree(seed, size)
         flex, tiles = FlexTree(paths, device), TreeAttention(paths, device)
         *inputs, direction = (
-            torch.randn(1, len(flex.positions), heads, 64, device=device).bfloat16() for heads in (6, 2, 2, 6)
+            torch.randn(1, flex._nodes, heads, 64, device=device).bfloat16() for heads in (6, 2, 2, 6)
         )
         results = []
         for tree, dtype in ((flex, torch.bfloat16), (tiles, torch.float32)):

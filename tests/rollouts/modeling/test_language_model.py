@@ -46,8 +46,12 @@ def test_fused_layers_give_the_same_outputs_and_gradients(architecture, tmp_path
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_only_models_that_cannot_take_a_tree_fall_back(architecture, tmp_path):
     model = LanguageModel(load_module(save_tiny_model(tmp_path, architecture), "tiny"), "tiny")
-    reasons = {"gemma2": "it caps its attention scores", "lfm2": "it has layers of the kind conv"}
+    reasons = {
+        "mamba": "its recurrent layers are of another kind than the gated delta rule",
+        "llama4_text": "it has layers of the kind chunked_attention",
+    }
     assert model.why_no_trees == reasons.get(architecture)
+    assert model.takes_padding == (architecture == "mamba")
 
 
 def test_a_layer_that_mixes_neighbours_unannounced_is_caught(tiny_model):

@@ -6,8 +6,9 @@ import pytest
 from huggingface_hub import constants
 
 from rollouts.errors import CoppiceError
+from rollouts.modeling.adapters import adapter_base
 from rollouts.modeling.files import model_folder
-from rollouts.modeling.loading import adapter_base, context_length_of, load_module
+from rollouts.modeling.loading import context_length_of, load_module
 from rollouts.modeling.trust import VARIABLE, is_trusted
 from trainer.jobs.export import export_checkpoint
 from trainer.sampling.model_shape import read_shape

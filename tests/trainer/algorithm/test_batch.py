@@ -11,7 +11,7 @@ from trainer.algorithm.losses import Tokens, token_losses
 from trainer.algorithm.packing import pack_samples
 from trainer.config import RunConfig
 from trainer.config.loss import Distill
-from trainer.config.run import AdvantageConfig
+from trainer.config.sections import AdvantageConfig
 from trainer.metrics.summaries import group_metrics
 
 
@@ -111,4 +111,4 @@ def test_packs_hold_each_sample_once_and_each_prefix_once(calls, budget, branchi
         rows = [sample.call.ids[:-1] for sample in pack.samples]
         assert [[pack.tokens[slot] for slot in path.slots] for path in pack.paths] == rows
         assert len(pack.tokens) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-        assert pack.is_chain or (branching and len(pack.tokens) <= budget)
+        assert pack.is_chain or (len(pack.tokens) if branching else pack.padded_tokens) <= budget

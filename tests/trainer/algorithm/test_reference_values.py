@@ -13,7 +13,7 @@ from trainer.algorithm.advantages import advantages
 from trainer.algorithm.batch import samples_of
 from trainer.algorithm.packing import pack_samples
 from trainer.config import RunConfig
-from trainer.config.run import AdvantageConfig
+from trainer.config.sections import AdvantageConfig
 from trainer.learner.gradients import StepGradients
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "losses.json").read_text())

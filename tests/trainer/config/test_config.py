@@ -3,7 +3,7 @@ import pytest
 from rollouts.errors import InvalidInput
 from rollouts.schema import parse
 from trainer.config import RunConfig
-from trainer.config.run import OptimizerConfig
+from trainer.config.sections import OptimizerConfig
 from trainer.learner.optimizer import learning_rate
 
 DISTILL = {"name": "distill", "teacher": "big"}

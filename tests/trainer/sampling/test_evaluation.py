@@ -10,7 +10,7 @@ from rollouts.prompts.tasks import Tasks
 from rollouts.types import Group, Rollout
 from tests.support.training import ROWS, environment, train
 from trainer.config import EvaluationConfig
-from trainer.config.run import EvalSettings
+from trainer.config.sections import EvalSettings
 from trainer.jobs.evaluation import run_evaluation
 from trainer.metrics.intervals import interval, pass_at
 from trainer.sampling.evaluation import summarise

@@ -14,12 +14,14 @@ def deal_packs(
     """Each rank's packs. A rank takes neighbouring branches of the tree, so each cut repeats only one prefix."""
     if ranks == 1:
         return [pack_samples(samples, budget, branching=branching)]
-    rows, budget = sorted_rows(samples), budget if branching else 0
+    rows, shared_within = sorted_rows(samples), budget if branching else 0
     loads = range(sum(len(row.tokens) for row in rows) + 1)
     longest = max((len(row.tokens) for row in rows), default=0)
-    load = bisect_left(loads, True, longest, key=lambda load: len(_starts(rows, budget, load)) <= ranks)
-    bounds = pairwise([*_starts(rows, budget, load), len(rows)])
-    hands = [pack_rows(rows[start:end], budget) for start, end in bounds]
+    load = bisect_left(
+        loads, True, longest, key=lambda load: len(_starts(rows, shared_within, load)) <= ranks
+    )
+    bounds = pairwise([*_starts(rows, shared_within, load), len(rows)])
+    hands = [pack_rows(rows[start:end], budget, branching=branching) for start, end in bounds]
     hands += [[] for _ in range(ranks - len(hands))]
     # Sharded ranks take their packs in step, so large ones should meet large ones.
     hands = [sorted(hand, key=lambda pack: -len(pack.tokens)) for hand in hands]
