@@ -10,7 +10,10 @@ def members_of(leader: int) -> list[psutil.Process]:
     """The leader comes last."""
     members = []
     with contextlib.suppress(psutil.Error, OSError):
-        members = [each for each in psutil.Process(leader).children() if os.getsid(each.pid) != leader]
+        for child in psutil.Process(leader).children():
+            with contextlib.suppress(OSError):  # One that has just ended must not hide the others.
+                if os.getsid(child.pid) != leader:
+                    members.append(child)
     for pid in sorted(psutil.pids(), key=lambda pid: pid == leader):
         with contextlib.suppress(OSError, psutil.Error):
             if pid and os.getsid(pid) == leader:
