@@ -58,7 +58,8 @@ class RoleMiddleware:
     def __call__(self, request: HttpRequest) -> HttpResponse:
         with visiting(Visit()) as visit:
             began, response = timezone.now(), self.get_response(request)
-            if visit.via == AuditEntry.Via.ADMIN and request.method not in SAFE_METHODS:
+            has_written = request.method not in SAFE_METHODS and response.status_code < 400
+            if has_written and visit.via == AuditEntry.Via.ADMIN:
                 audit.copy_admin_history(visit, since=began)
             return response
 
