@@ -8,14 +8,12 @@ from webapp.projects.admin_base import EvidenceAdmin
 class WebhookAdmin(EvidenceAdmin):
     hidden = ("sealed_secret",)
     list_display = ["name", "url", "project", "enabled_at", "created_at"]
-    list_select_related = ["project"]
     search_fields = ["name", "url"]
 
 
 @admin.register(Delivery)
 class DeliveryAdmin(EvidenceAdmin):
     list_display = ["message_id", "webhook", "type", "summary", "status", "created_at"]
-    list_select_related = ["webhook"]
     list_filter = ["status", "type"]
     search_fields = ["message_id", "summary"]
 
@@ -23,12 +21,10 @@ class DeliveryAdmin(EvidenceAdmin):
 @admin.register(LaunchKey)
 class LaunchKeyAdmin(EvidenceAdmin):
     list_display = ["key", "user", "run", "created_at"]
-    list_select_related = ["user", "run"]
     search_fields = ["key", "run__name"]
 
 
 @admin.register(Bookmark)
 class BookmarkAdmin(EvidenceAdmin):
     list_display = ["run", "seq"]
-    list_select_related = ["run"]
     search_fields = ["run__name"]

@@ -7,7 +7,6 @@ from webapp.projects.admin_base import EvidenceAdmin
 @admin.register(Trial)
 class TrialAdmin(EvidenceAdmin):
     list_display = ["id", "environment", "status", "created_by", "created_at"]
-    list_select_related = ["environment", "created_by"]
     list_filter = ["status"]
     search_fields = ["environment__name"]
 
@@ -23,12 +22,10 @@ class RescoreAdmin(EvidenceAdmin):
 @admin.register(RescoredGroup)
 class RescoredGroupAdmin(EvidenceAdmin):
     list_display = ["id", "rescore", "group", "step", "held_out", "change"]
-    list_select_related = ["rescore", "group"]
     list_filter = ["change", "held_out"]
 
 
 @admin.register(Fork)
 class ForkAdmin(EvidenceAdmin):
     list_display = ["id", "run", "checkpoint"]
-    list_select_related = ["run", "checkpoint"]
     search_fields = ["run__name"]

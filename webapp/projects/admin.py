@@ -9,7 +9,6 @@ class MembershipAdmin(EvidenceAdmin):
     """They are changed on their project's page, which keeps an owner."""
 
     list_display = ["user", "project", "role", "created_at"]
-    list_select_related = ["user", "project"]
     list_filter = ["role", "project"]
     search_fields = ["user__username", "project__name"]
 
@@ -17,6 +16,5 @@ class MembershipAdmin(EvidenceAdmin):
 @admin.register(AuditEntry)
 class AuditEntryAdmin(EvidenceAdmin):
     list_display = ["created_at", "username", "action", "record_type", "record_name", "project", "via"]
-    list_select_related = ["project"]
     list_filter = ["via", "project"]
     search_fields = ["username", "action", "record_name"]

@@ -9,6 +9,7 @@ from django.contrib.admin.utils import get_fields_from_path
 from django.core.paginator import Paginator
 from django.db.models import Field, Model, QuerySet
 from django.http import HttpRequest
+from django.urls import reverse
 from django.utils.html import format_html
 
 from webapp.fields import ArrayBytesField
@@ -49,6 +50,8 @@ class EvidenceAdmin(admin.ModelAdmin[Any]):
     editable: tuple[str, ...] = ()
     """The exceptions, such as a name."""
     hidden: tuple[str, ...] = ()
+    page = ""
+    """The name of the route that shows one of its records on the site."""
     is_scoped_by_project = True
     """Without this, only administrators are let in."""
     show_full_result_count = False  # These tables grow to millions of rows.
@@ -75,7 +78,17 @@ class EvidenceAdmin(admin.ModelAdmin[Any]):
             setattr(self, name, _viewer(field))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return visible(super().get_queryset(request))
+        return visible(super().get_queryset(request)).defer(*self.hidden)
+
+    def get_list_select_related(self, request: HttpRequest) -> Any:
+        """Unless it is set: the relations that the list shows. Django's own default skips those that may be null."""
+        if self.list_select_related is not False:
+            return self.list_select_related
+        relations = {field.name for field in self.opts.concrete_fields if field.is_relation}
+        return list(relations & {str(column).partition("__")[0] for column in self.list_display})
+
+    def get_view_on_site_url(self, obj: Any = None) -> str | None:
+        return reverse(self.page, args=[obj.pk]) if obj and self.page else super().get_view_on_site_url(obj)
 
     def get_list_filter(self, request: HttpRequest) -> Any:
         return [
@@ -89,7 +102,7 @@ class EvidenceAdmin(admin.ModelAdmin[Any]):
         return NearPaginator(queryset, per_page, whole_number(request.GET.get("p")) or 1)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
-        return [*self.editable, *self._shown]
+        return [*self.editable, *self.get_readonly_fields(request, obj)]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return self._shown

@@ -101,19 +101,13 @@ class ConversationAdmin(TextAdmin):
 
 @admin.register(Group)
 class GroupAdmin(LargeTableAdmin):
+    page = "pages:group"
     list_display = ["__str__", "run", "environment__name", "status", "step", "task", "version", "created_at"]
-    list_select_related = ["run", "environment"]
     list_filter = ["status", "run"]
     search_fields = ["run__name"]
 
-    def view_on_site(self, group: Group) -> str:
-        return reverse("pages:group", args=[group.pk])
-
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return [*super().get_readonly_fields(request, obj), "its_rollouts"]
-
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
-        return self.get_readonly_fields(request, obj)
 
     def its_rollouts(self, group: Group) -> str:
         path = reverse("admin:trajectories_rollout_changelist")
@@ -123,6 +117,7 @@ class GroupAdmin(LargeTableAdmin):
 @admin.register(Rollout)
 class RolloutAdmin(ConversationAdmin):
     rollout_id = "id"
+    page = "pages:rollout"
     list_display = ["__str__", "run", "step", "scored", "reply", "advantaged", "stop_reason"]
     list_select_related = ()
     list_filter = [_choices("stop_reason", STOP_REASONS), RewardFilter, "group__status", "run"]
@@ -134,9 +129,6 @@ class RolloutAdmin(ConversationAdmin):
 
     def rollouts_of(self, rows: QuerySet[Any]) -> QuerySet[Rollout]:
         return rows.prefetch_related(None)
-
-    def view_on_site(self, rollout: Rollout) -> str:
-        return reverse("pages:rollout", args=[rollout.pk])
 
     def step(self, rollout: Rollout) -> int | str | None:
         return f"{rollout.group.version} (evaluation)" if rollout.group.evaluation_id else rollout.group.step
@@ -183,11 +175,7 @@ class TranscriptAdmin(TextAdmin):
 class VocabularyAdmin(EvidenceAdmin):
     hidden = ("pieces", "ends")
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Vocabulary]:
-        return super().get_queryset(request).defer(*self.hidden)
-
 
 @admin.register(RunVocabulary)
 class RunVocabularyAdmin(EvidenceAdmin):
     list_display = ["__str__", "run"]
-    list_select_related = ["run"]
