@@ -8,16 +8,16 @@ from rest_framework.response import Response
 
 from webapp.accounts.models import ApiToken
 from webapp.accounts.services import MAX_TOKEN_DAYS, TOKEN_DAYS
-from webapp.api.serializers import Body, name_field
+from webapp.api.serializers import Body, name_field, number_field
 from webapp.projects.api_base import Records
 from webapp.projects.credentials import create_own_token, revoke_token
 
 
 class TokenOrderSerializer(Body):
     name = name_field()
-    days = serializers.IntegerField(
-        min_value=1,
-        max_value=MAX_TOKEN_DAYS,
+    days = number_field(
+        1,
+        MAX_TOKEN_DAYS,
         default=TOKEN_DAYS,
         help_text="How long it lasts. It never outlives the token that asks for it.",
     )

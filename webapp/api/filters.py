@@ -61,10 +61,8 @@ class ProjectRecordFilters(django_filters.FilterSet):
 
     def having_words(self, records: QuerySet[Any], _: str, text: str) -> QuerySet[Any]:
         for word in text.split():
-            found = Q()
-            for field in self.searched:
-                found |= Q(**{f"{field}__icontains": word})
-            records = records.filter(found)
+            found = ((f"{field}__icontains", word) for field in self.searched)
+            records = records.filter(Q(*found, _connector=Q.OR))
         return records
 
     def made_by(self, records: QuerySet[Any], _: str, name: str) -> QuerySet[Any]:

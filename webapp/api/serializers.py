@@ -38,3 +38,13 @@ def json_field(schema: dict[str, Any], **options: Any) -> serializers.JSONField:
         pass
 
     return Documented(**options)
+
+
+def number_field(least: int, most: int, **options: Any) -> serializers.IntegerField:
+    return serializers.IntegerField(min_value=least, max_value=most, **options)
+
+
+def validated(serializer: type[serializers.Serializer[Any]], data: Any, **options: Any) -> dict[str, Any]:
+    checked = serializer(data=data, **options)
+    checked.is_valid(raise_exception=True)
+    return dict(checked.validated_data)

@@ -10,6 +10,7 @@ from rest_framework.views import APIView
 from webapp.accounts.authentication import user_of
 from webapp.api.filters import WholeNumber
 from webapp.api.generics import ListWithin
+from webapp.api.serializers import validated
 from webapp.bench import serializers
 from webapp.bench.comparison import summary_of
 from webapp.bench.lineage import lineage_of
@@ -83,12 +84,8 @@ class Forks(APIView):
     def post(self, request: Request, pk: int) -> Response:
         """Launches a run that begins at step 0 with this checkpoint's weights."""
         checkpoint = get_object_or_404(Checkpoint, pk=pk)
-        checked = serializers.NewForkSerializer(data=request.data)
-        checked.is_valid(raise_exception=True)
-        body = {
-            **checked.validated_data,
-            "config": without_defaults(checkpoint.run.parsed_config()) | checked.validated_data["config"],
-        }
+        body = validated(serializers.NewForkSerializer, request.data)
+        body["config"] = without_defaults(checkpoint.run.parsed_config()) | body["config"]
         return Response(RunSerializer(fork_checkpoint(checkpoint, **body, user=user_of(request))).data, 201)
 
 

@@ -3,7 +3,7 @@ from typing import Any
 from rest_framework import serializers
 
 from webapp.api.schema import settings_schemas
-from webapp.api.serializers import JOB_FIELDS, Body, json_field
+from webapp.api.serializers import JOB_FIELDS, Body, json_field, number_field
 from webapp.bench.models import Rescore, RescoredGroup, Trial
 from webapp.environments.models import Environment
 from webapp.errors import MAX_NAME_LENGTH
@@ -12,7 +12,7 @@ from webapp.runs.models import Run
 
 
 def _whole_number(**options: Any) -> serializers.IntegerField:
-    return serializers.IntegerField(min_value=0, max_value=2**31 - 1, required=False, **options)
+    return number_field(0, 2**31 - 1, required=False, **options)
 
 
 class NewTrialSerializer(Body):

@@ -1,5 +1,3 @@
-from typing import Any
-
 import django_filters
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import OpenApiParameter, extend_schema
@@ -10,6 +8,7 @@ from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
 from webapp.api.generics import ListWithin
+from webapp.api.serializers import validated
 from webapp.errors import Conflict
 from webapp.insights import logs, serializers
 from webapp.insights.answers import answers_of
@@ -19,12 +18,6 @@ from webapp.insights.ledger import ledger_of
 from webapp.insights.models import Finding
 from webapp.insights.pairing import evaluation_named, pair_up
 from webapp.runs.models import Run
-
-
-def _query(request: Request, serializer: type[serializers.Plain]) -> dict[str, Any]:
-    checked = serializer(data=request.query_params)
-    checked.is_valid(raise_exception=True)
-    return dict(checked.validated_data)
 
 
 class Health(APIView):
@@ -70,7 +63,7 @@ class Curve(APIView):
         run = get_object_or_404(Run, pk=pk)
         if metric not in METRICS:
             raise NotFound(f"There is no such metric. These exist: {', '.join(METRICS)}.")
-        curve = curve_of(run, metric, **_query(request, serializers.CurveQuery))
+        curve = curve_of(run, metric, **validated(serializers.CurveQuery, request.query_params))
         return Response(serializers.CurveSerializer(curve).data)
 
 
@@ -89,7 +82,7 @@ class LogPiece(APIView):
         known = {log.name: log for log in logs.logs_of(get_object_or_404(Run, pk=pk))}
         if name not in known:
             raise NotFound("The run has no such log.")
-        piece = logs.read(known[name], **_query(request, serializers.LogQuery))
+        piece = logs.read(known[name], **validated(serializers.LogQuery, request.query_params))
         return Response(serializers.LogPieceSerializer(piece).data)
 
 
@@ -97,7 +90,7 @@ class Comparison(APIView):
     @extend_schema(parameters=[serializers.ComparisonQuery], responses=serializers.ComparisonSerializer)
     def get(self, request: Request) -> Response:
         """The settings, prompts and reward code in which runs differ."""
-        runs = chosen_runs(_query(request, serializers.ComparisonQuery)["run"])
+        runs = chosen_runs(validated(serializers.ComparisonQuery, request.query_params)["run"])
         return Response(serializers.ComparisonSerializer(differences_of(runs)).data)
 
 
@@ -105,7 +98,7 @@ class PairedTasks(APIView):
     @extend_schema(parameters=[serializers.PairingQuery], responses=serializers.PairingSerializer)
     def get(self, request: Request) -> Response:
         """Two evaluations task by task, with a 95% interval for the mean difference."""
-        query = _query(request, serializers.PairingQuery)
+        query = validated(serializers.PairingQuery, request.query_params)
         pairing = pair_up(*(evaluation_named(query[side], side) for side in ("before", "after")))
         end = query["offset"] + query["page_size"]
         following = replace_query_param(request.build_absolute_uri(), "offset", end)

@@ -2,6 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from webapp.api.serializers import number_field
 from webapp.insights.curves import DEFAULT_POINTS, LAST_STEP, MAX_POINTS
 from webapp.insights.differences import MAX_RUNS
 from webapp.insights.ledger import FATES
@@ -49,11 +50,9 @@ class LedgerSerializer(Plain):
 
 
 class CurveQuery(Plain):
-    first = serializers.IntegerField(min_value=0, max_value=LAST_STEP, default=0, help_text="The first step.")
-    last = serializers.IntegerField(min_value=0, max_value=LAST_STEP, default=LAST_STEP)
-    points = serializers.IntegerField(
-        min_value=10, max_value=MAX_POINTS, default=DEFAULT_POINTS, help_text="A longer range is thinned."
-    )
+    first = number_field(0, LAST_STEP, default=0, help_text="The first step.")
+    last = number_field(0, LAST_STEP, default=LAST_STEP)
+    points = number_field(10, MAX_POINTS, default=DEFAULT_POINTS, help_text="A longer range is thinned.")
 
     def validate(self, query: dict[str, int]) -> dict[str, int]:
         if query["first"] > query["last"]:
@@ -106,7 +105,7 @@ class LogPieceSerializer(Plain):
 
 class ComparisonQuery(Plain):
     run = serializers.ListField(
-        child=serializers.IntegerField(min_value=1, max_value=2**63 - 1),
+        child=number_field(1, 2**63 - 1),
         max_length=MAX_RUNS,
         help_text="Once for each run. The first is the baseline.",
     )
@@ -136,7 +135,7 @@ class PairingQuery(Plain):
     before = serializers.CharField(help_text="An evaluation, as `RUN:STEP`.")
     after = serializers.CharField(help_text="Another, of the same dataset.")
     offset = serializers.IntegerField(min_value=0, default=0, help_text="Pairs to skip.")
-    page_size = serializers.IntegerField(min_value=1, max_value=1000, default=100)
+    page_size = number_field(1, 1000, default=100)
 
 
 class PairSerializer(Plain):

@@ -7,6 +7,7 @@ from rest_framework import mixins, serializers, viewsets
 from rest_framework.serializers import Serializer
 
 from webapp.accounts.models import User
+from webapp.api.serializers import validated
 from webapp.projects.ownership import project_path
 from webapp.projects.scope import require_role, visible
 
@@ -26,9 +27,7 @@ class Records(mixins.RetrieveModelMixin, viewsets.GenericViewSet[Any]):
         return super().filter_queryset(visible(queryset) if project_path(model) else queryset)
 
     def body(self, serializer: type[Serializer[Any]], **options: Any) -> dict[str, Any]:
-        checked = serializer(data=self.request.data, **options)
-        checked.is_valid(raise_exception=True)
-        return dict(checked.validated_data)
+        return validated(serializer, self.request.data, **options)
 
 
 class IdField(serializers.PrimaryKeyRelatedField[Any]):

@@ -16,6 +16,7 @@ from rollouts.errors import InvalidInput
 from rollouts.traces import traces
 from webapp.api.filters import WholeNumber
 from webapp.api.generics import ListWithin
+from webapp.api.serializers import validated
 from webapp.projects.api_base import Records
 from webapp.runs.models import Run
 from webapp.trajectories import serializers as shapes
@@ -60,12 +61,6 @@ class ExportOptions(serializers.Serializer[Any]):
     calls = serializers.BooleanField(default=False, help_text="Adds each call's tokens to JSONL.")
 
 
-def _options(serializer: type[serializers.Serializer[Any]], request: Request) -> dict[str, Any]:
-    checked = serializer(data=request.query_params.dict())
-    checked.is_valid(raise_exception=True)
-    return dict(checked.validated_data)
-
-
 class Rollouts(mixins.ListModelMixin, Records):
     """Attempts at tasks."""
 
@@ -83,7 +78,7 @@ class Rollouts(mixins.ListModelMixin, Records):
     @action(detail=True)
     def tokens(self, request: Request, pk: int) -> Response:
         """One of its traces, token by token."""
-        rollout, number = self.get_object(), _options(TraceOptions, request)["trace"]
+        rollout, number = self.get_object(), validated(TraceOptions, request.query_params.dict())["trace"]
         calls = calls_of(rollout)
         chains = sorted(traces(calls)) or [[]]
         if number > len(chains):
@@ -115,7 +110,7 @@ class RunCurve(SearchView):
     @extend_schema(parameters=[CurveOptions], responses=shapes.SearchCurveSerializer, filters=True)
     def get(self, request: Request, pk: int) -> Response:
         """A search as a curve over the run. Filters on steps, `split` and `group` are ignored."""
-        seconds = _options(CurveOptions, request)["seconds"]
+        seconds = validated(CurveOptions, request.query_params.dict())["seconds"]
         return Response(curve.curve_of(get_object_or_404(Run, pk=pk), request.query_params, seconds))
 
 
@@ -128,7 +123,8 @@ class RunExport(SearchView):
     def get(self, request: Request, pk: int | None = None) -> StreamingHttpResponse:
         """Every match of a search as a file, oldest first."""
         run = None if pk is None else get_object_or_404(Run.objects.only("id"), pk=pk).pk
-        options, name = _options(ExportOptions, request), f"run-{run}-rollouts" if run else "rollouts"
+        options = validated(ExportOptions, request.query_params.dict())
+        name = f"run-{run}-rollouts" if run else "rollouts"
         return export_response(
             Search(request.query_params, run), name, options["format"], calls=options["calls"]
         )

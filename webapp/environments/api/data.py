@@ -6,6 +6,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from webapp.api.filters import ProjectRecordFilters
+from webapp.api.serializers import validated
 from webapp.environments.duplicates import Duplicates, check_data
 from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
@@ -35,10 +36,9 @@ class DatasetActions(Records):
     @extend_schema(parameters=[RepeatsQuerySerializer], responses=RepeatsSerializer)
     def duplicates(self, request: Request, pk: int) -> Response:
         """The tasks that it repeats, or that another dataset has too."""
-        query = RepeatsQuerySerializer(data=request.query_params)
-        query.is_valid(raise_exception=True)
-        offset = query.validated_data.pop("offset")
-        duplicates = Duplicates(self.get_object(), **query.validated_data)
+        query = validated(RepeatsQuerySerializer, request.query_params)
+        offset = query.pop("offset")
+        duplicates = Duplicates(self.get_object(), **query)
         return Response(RepeatsSerializer(duplicates, context={"offset": offset}).data)
 
     @extend_schema(request=ComparisonSerializer, responses={201: DatasetSerializer})

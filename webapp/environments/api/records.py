@@ -11,6 +11,7 @@ from rest_framework.response import Response
 from rollouts.errors import InvalidInput
 from webapp.api.filters import ProjectRecordFilters
 from webapp.api.generics import ListWithin
+from webapp.environments import services
 from webapp.environments.models import ConnectionTest, Dataset, Environment, Revision, Task
 from webapp.environments.serializers.records import (
     ConnectionTestSerializer,
@@ -20,14 +21,6 @@ from webapp.environments.serializers.records import (
     RevisionSerializer,
     RowSerializer,
     UploadSerializer,
-)
-from webapp.environments.services import (
-    Draft,
-    create_dataset,
-    create_environment,
-    draft_of,
-    revise_environment,
-    start_connection_test,
 )
 from webapp.projects.api_base import Records
 
@@ -43,7 +36,7 @@ class Datasets(mixins.ListModelMixin, Records):
     @extend_schema(request=UploadSerializer, responses={201: DatasetSerializer})
     def create(self, request: Request) -> Response:
         body = self.body(UploadSerializer)
-        dataset = create_dataset(**body, filename=body["file"].name, user=self.user)
+        dataset = services.create_dataset(**body, filename=body["file"].name, user=self.user)
         return Response(DatasetSerializer(dataset).data, 201)
 
 
@@ -65,14 +58,14 @@ class Environments(mixins.ListModelMixin, Records):
     @extend_schema(responses={201: EnvironmentSerializer})
     def create(self, request: Request) -> Response:
         body = self.body(EnvironmentSerializer)
-        created = create_environment(
-            _changed(Draft(name=""), body), user=self.user, project=body.get("project")
+        created = services.create_environment(
+            _changed(services.Draft(name=""), body), user=self.user, project=body.get("project")
         )
         return Response(EnvironmentSerializer(created).data, 201)
 
     def update(self, request: Request, pk: int) -> Response:
         """Makes a new revision, in which whatever is left out takes its default. Secrets stay."""
-        return self._revise(self.get_object(), Draft(name=""), self.body(EnvironmentSerializer))
+        return self._revise(self.get_object(), services.Draft(name=""), self.body(EnvironmentSerializer))
 
     @transaction.atomic
     def partial_update(self, request: Request, pk: int) -> Response:
@@ -80,13 +73,13 @@ class Environments(mixins.ListModelMixin, Records):
         # Locked before it is read, so that two patches at once both take effect.
         environment = Environment.objects.select_for_update().get(pk=self.get_object().pk)
         return self._revise(
-            environment, draft_of(environment), self.body(EnvironmentSerializer, partial=True)
+            environment, services.draft_of(environment), self.body(EnvironmentSerializer, partial=True)
         )
 
-    def _revise(self, environment: Environment, base: Draft, body: dict[str, Any]) -> Response:
+    def _revise(self, environment: Environment, base: services.Draft, body: dict[str, Any]) -> Response:
         if body.get("project") and body["project"].pk != environment.project_id:
             raise InvalidInput({"project": "An environment cannot move to another project."})
-        revised = revise_environment(environment, _changed(base, body), user=self.user)
+        revised = services.revise_environment(environment, _changed(base, body), user=self.user)
         return Response(EnvironmentSerializer(revised).data)
 
 
@@ -101,14 +94,14 @@ class ConnectionTests(Records):
         """Queues a test of a saved environment, or of settings that are not saved. Poll it for the result."""
         body = self.body(NewConnectionTestSerializer)
         environment = body.get("environment")
-        draft = _changed(draft_of(environment) if environment else Draft(name=""), body)
-        test = start_connection_test(
+        draft = _changed(services.draft_of(environment) if environment else services.Draft(name=""), body)
+        test = services.start_connection_test(
             draft, environment=environment, user=self.user, project=body.get("project")
         )
         return Response(ConnectionTestSerializer(test).data, 201)
 
 
-def _changed(base: Draft, body: dict[str, Any]) -> Draft:
+def _changed(base: services.Draft, body: dict[str, Any]) -> services.Draft:
     content = body.get("current", {})
     own = {name: body[name] for name in ("name", "secrets") if name in body}
     return replace(base, **own, **{**content, "spec": {**base.spec, **content.get("spec", {})}})

@@ -7,7 +7,7 @@ from rest_framework import serializers
 
 from rollouts.engines.base import Sampling
 from webapp.accounts.models import Project
-from webapp.api.serializers import JOB_FIELDS, Body, json_field
+from webapp.api.serializers import JOB_FIELDS, Body, json_field, number_field
 from webapp.environments.duplicates import Duplicates
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.serializers.records import DatasetSerializer
@@ -47,12 +47,8 @@ class NewHubImportSerializer(Body):
     config = _text("Also called a subset. The default or only one, unless set.")
     split = _text("`train` or the only one, unless set.")
     revision = _text("A branch, tag or commit. `main`, unless set.")
-    max_rows = serializers.IntegerField(
-        min_value=1,
-        max_value=MAX_ROWS,
-        required=False,
-        allow_null=True,
-        help_text="Takes only the first rows.",
+    max_rows = number_field(
+        1, MAX_ROWS, required=False, allow_null=True, help_text="Takes only the first rows."
     )
     name = _text("What to call it here.")
     project = id_field(Project.objects.all(), required=False, allow_null=True)
@@ -78,9 +74,7 @@ class ComparisonSerializer(Body):
 
 
 class RepeatsQuerySerializer(ComparisonSerializer):
-    offset = serializers.IntegerField(
-        min_value=0, max_value=MAX_ROWS, default=0, help_text="How many matches to skip."
-    )
+    offset = number_field(0, MAX_ROWS, default=0, help_text="How many matches to skip.")
 
 
 class MatchSerializer(serializers.Serializer[Any]):
@@ -116,9 +110,7 @@ class DataCheckSerializer(serializers.Serializer[Any]):
 
 class NewSplitSerializer(Body):
     size = serializers.FloatField(default=0.1, help_text="A share below 1, or a number of rows.")
-    seed = serializers.IntegerField(
-        min_value=0, max_value=2**63 - 1, default=0, help_text="The same seed gives the same split."
-    )
+    seed = number_field(0, 2**63 - 1, default=0, help_text="The same seed gives the same split.")
     columns = _columns()
 
 
@@ -130,18 +122,11 @@ class SplitSerializer(serializers.Serializer[Dataset]):
 
 class PreviewSettingsSerializer(Body):
     model = serializers.CharField(max_length=500, help_text="A hub name, or a folder on the worker.")
-    max_tokens = serializers.IntegerField(
-        min_value=1,
-        max_value=1_000_000,
-        default=Sampling().max_tokens,
-        help_text="The room that a reply needs.",
+    max_tokens = number_field(
+        1, 1_000_000, default=Sampling().max_tokens, help_text="The room that a reply needs."
     )
-    context_length = serializers.IntegerField(
-        min_value=2,
-        max_value=10**9,
-        required=False,
-        allow_null=True,
-        help_text="The model's own, unless set.",
+    context_length = number_field(
+        2, 10**9, required=False, allow_null=True, help_text="The model's own, unless set."
     )
 
 
