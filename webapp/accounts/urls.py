@@ -1,12 +1,9 @@
 from django.contrib.auth.views import LogoutView
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
 from webapp.accounts import views
 from webapp.accounts.api import Tokens
-
-router = SimpleRouter(use_regex_path=False)
-router.register("tokens", Tokens)
+from webapp.api.generics import routes_of
 
 pages = [
     path("sign-in/", views.SignIn.as_view(), name="sign-in"),
@@ -17,4 +14,4 @@ pages = [
     path("account/tokens/", views.create_token, name="tokens"),
     path("account/tokens/<int:pk>/revoke/", views.revoke_token, name="token-revoke"),
 ]
-api = router.urls
+api = routes_of({"tokens": Tokens})

@@ -8,7 +8,9 @@ from drf_spectacular.utils import extend_schema
 from rest_framework import generics
 from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
+from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
+from rest_framework.viewsets import ViewSetMixin
 
 
 class ListWithin(generics.ListAPIView[Any]):
@@ -28,3 +30,11 @@ class UnknownRoute(APIView):
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
         raise NotFound("There is no such route. Routes end in a slash, and /api/v1/docs/ lists them.")
+
+
+def routes_of(viewsets: dict[str, type[ViewSetMixin]]) -> list[Any]:
+    """The routes of each viewset, below its prefix."""
+    router = SimpleRouter(use_regex_path=False)
+    for prefix, viewset in viewsets.items():
+        router.register(prefix, viewset)
+    return router.urls

@@ -1,13 +1,8 @@
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
+from webapp.api.generics import routes_of
 from webapp.automation import views
 from webapp.automation.api import Deliveries, LaunchKeys, Webhooks
-
-router = SimpleRouter(use_regex_path=False)
-router.register("launch-keys", LaunchKeys)
-router.register("webhooks", Webhooks)
-router.register("webhook-deliveries", Deliveries)
 
 pages = [
     path("webhooks/", views.webhooks, name="webhooks"),
@@ -18,4 +13,4 @@ pages = [
     path("webhooks/<int:pk>/delete/", views.delete, name="webhook-delete"),
     path("webhooks/deliveries/<int:pk>/resend/", views.send_again, name="webhook-resend"),
 ]
-api = router.urls
+api = routes_of({"launch-keys": LaunchKeys, "webhooks": Webhooks, "webhook-deliveries": Deliveries})

@@ -1,12 +1,8 @@
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
+from webapp.api.generics import routes_of
 from webapp.bench import api as rest
 from webapp.bench.views import bench, repair
-
-router = SimpleRouter(use_regex_path=False)
-router.register("reward-trials", rest.Trials)
-router.register("rescores", rest.Rescores)
 
 pages = [
     path("environments/<int:pk>/bench/", bench.bench, name="bench"),
@@ -19,7 +15,7 @@ pages = [
     path("checkpoints/<int:pk>/fork/", repair.fork, name="fork"),
 ]
 api = [
-    *router.urls,
+    *routes_of({"reward-trials": rest.Trials, "rescores": rest.Rescores}),
     path("rescores/<int:pk>/groups/", rest.RescoredGroups.as_view(), name="rescore-groups"),
     path("checkpoints/<int:pk>/forks/", rest.Forks.as_view(), name="checkpoint-forks"),
     path("runs/<int:pk>/lineage/", rest.RunLineage.as_view(), name="run-lineage"),

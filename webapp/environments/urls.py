@@ -1,6 +1,6 @@
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
+from webapp.api.generics import routes_of
 from webapp.environments.api import data as data_api
 from webapp.environments.api import records as records_api
 from webapp.environments.views import connection_tests, data, previews, records
@@ -24,15 +24,17 @@ pages = [
     path("environments/<int:pk>/preview/", previews.preview, name="environment-preview"),
 ]
 
-router = SimpleRouter(use_regex_path=False)
-router.register("datasets", records_api.Datasets)
-router.register("environments", records_api.Environments)
-router.register("connection-tests", records_api.ConnectionTests)
-router.register("hub-imports", data_api.HubImports)
-router.register("prompt-previews", data_api.PromptPreviews)
 
 api = [
-    *router.urls,
+    *routes_of(
+        {
+            "datasets": records_api.Datasets,
+            "environments": records_api.Environments,
+            "connection-tests": records_api.ConnectionTests,
+            "hub-imports": data_api.HubImports,
+            "prompt-previews": data_api.PromptPreviews,
+        }
+    ),
     path("datasets/<int:pk>/rows/", records_api.Rows.as_view(), name="dataset-rows"),
     path("environments/<int:pk>/revisions/", records_api.Revisions.as_view(), name="environment-revisions"),
     path("datasets/<int:pk>/duplicates/", data_api.DatasetActions.as_view({"get": "duplicates"})),

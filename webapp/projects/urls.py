@@ -1,12 +1,8 @@
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
+from webapp.api.generics import routes_of
 from webapp.projects import views
 from webapp.projects.api import AuditLog, Members, Projects
-
-router = SimpleRouter(use_regex_path=False)
-router.register("projects", Projects)
-router.register("projects/<int:project>/members", Members)
 
 pages = [
     path("projects/", views.project_list, name="projects"),
@@ -16,4 +12,7 @@ pages = [
     path("projects/<int:pk>/audit-log/", views.audit_log, name="audit-log"),
     path("projects/<int:project>/members/<int:pk>/", views.change_member, name="project-member"),
 ]
-api = [*router.urls, path("projects/<int:pk>/audit-log/", AuditLog.as_view(), name="audit-log")]
+api = [
+    *routes_of({"projects": Projects, "projects/<int:project>/members": Members}),
+    path("projects/<int:pk>/audit-log/", AuditLog.as_view(), name="audit-log"),
+]

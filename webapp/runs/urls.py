@@ -1,13 +1,8 @@
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
+from webapp.api.generics import routes_of
 from webapp.runs import api as rest
 from webapp.runs import views
-
-router = SimpleRouter(use_regex_path=False)
-router.register("runs", rest.Runs)
-router.register("checkpoints", rest.Checkpoints)
-router.register("exports", rest.Exports)
 
 pages = [
     path("", views.run_list, name="runs"),
@@ -25,7 +20,7 @@ pages = [
     path("checkpoints/<int:pk>/unpin/", views.pin, {"pinned": False}, name="unpin"),
 ]
 api = [
-    *router.urls,
+    *routes_of({"runs": rest.Runs, "checkpoints": rest.Checkpoints, "exports": rest.Exports}),
     path("runs/<int:pk>/metrics/", rest.Metrics.as_view(), name="run-metrics"),
     path("runs/<int:pk>/evals/", rest.Evals.as_view(), name="run-evals"),
     path("runs/<int:pk>/parts/", rest.Parts.as_view(), name="run-parts"),

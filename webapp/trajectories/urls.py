@@ -1,11 +1,8 @@
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
+from webapp.api.generics import routes_of
 from webapp.trajectories import api as rest
 from webapp.trajectories.views import rollouts, search, tasks, tokens
-
-router = SimpleRouter(use_regex_path=False)
-router.register("rollouts", rest.Rollouts)
 
 pages = [
     path("runs/<int:pk>/rollouts/", rollouts.rollout_list, name="run-rollouts"),
@@ -16,7 +13,7 @@ pages = [
     path("rollouts/<int:pk>/tokens/", tokens.token_page, name="rollout-tokens"),
 ]
 api = [
-    *router.urls,
+    *routes_of({"rollouts": rest.Rollouts}),
     path("runs/<int:pk>/rollouts/", rest.RunRollouts.as_view(), name="run-rollouts"),
     path("runs/<int:pk>/groups/", rest.RunGroups.as_view(), name="run-groups"),
     path("runs/<int:pk>/rollouts/curve/", rest.RunCurve.as_view(), name="run-search-curve"),
