@@ -52,8 +52,14 @@ def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
     return response
 
 
-def account(request: HttpRequest) -> HttpResponse:
-    return _account_page(request)
+def account(request: HttpRequest, *, status: int = 200, **shown: Any) -> HttpResponse:
+    user = user_of(request)
+    context = {
+        "password_form": _password_form(user),
+        "token_inputs": _token_inputs("", str(services.TOKEN_DAYS), {}),
+        "tokens": user.tokens.order_by("-id"),
+    }
+    return render_page(request, "accounts/account.html", context | shown, status=status)
 
 
 @require_POST
@@ -64,7 +70,7 @@ def set_password(request: HttpRequest) -> HttpResponse:
     if not form.has_error("old_password"):
         signing_in.forgive(attempt)
     if not form.is_valid():
-        return _account_page(request, status=400, password_form=form)
+        return account(request, status=400, password_form=form)
     update_session_auth_hash(request, form.save())
     audit.note("change", User.objects.get(pk=user_of(request).pk), "Its password")  # Not the lazy one.
     messages.success(request, "Your password is saved.")
@@ -78,9 +84,9 @@ def create_token(request: HttpRequest) -> HttpResponse:
     try:
         _, secret = credentials.create_own_token(user_of(request), name, whole_number(days) or 0)
     except InvalidInput as error:
-        return _account_page(request, status=400, token_inputs=_token_inputs(name, days, error.problems))
+        return account(request, status=400, token_inputs=_token_inputs(name, days, error.problems))
     # Shown at once, since a redirect would have to keep the secret somewhere.
-    return _account_page(request, secret=secret)
+    return account(request, secret=secret)
 
 
 @require_POST
@@ -89,16 +95,6 @@ def revoke_token(request: HttpRequest, pk: int) -> HttpResponse:
         raise Http404
     messages.success(request, "The token is revoked.")
     return redirect("pages:account")
-
-
-def _account_page(request: HttpRequest, *, status: int = 200, **shown: Any) -> HttpResponse:
-    user = user_of(request)
-    context = {
-        "password_form": _password_form(user),
-        "token_inputs": _token_inputs("", str(services.TOKEN_DAYS), {}),
-        "tokens": user.tokens.order_by("-id"),
-    }
-    return render_page(request, "accounts/account.html", context | shown, status=status)
 
 
 def _password_form(user: User, data: Any = None) -> "SetPasswordForm[User]":

@@ -1,8 +1,8 @@
+from collections.abc import Mapping
 from typing import Any, Self
 
 from django.http import QueryDict
 
-from rollouts.errors import InvalidInput
 from webapp.automation.models import Topic, Webhook
 from webapp.pages.schema_forms import Input
 from webapp.projects.choice import ProjectChoice
@@ -38,7 +38,7 @@ class WebhookForm:
             "events": [topic.value for topic, is_chosen in self.topics if is_chosen],
         }
 
-    def refuse(self, error: InvalidInput) -> None:
+    def add_problems(self, problems: Mapping[str, str]) -> None:
         self.has_problems = True
-        for name, problem in error.problems.items():
+        for name, problem in problems.items():
             getattr(self, name).problems.append(problem)

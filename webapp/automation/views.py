@@ -1,6 +1,4 @@
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from django.conf import settings
@@ -11,13 +9,11 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
 from webapp.automation.forms import WebhookForm
 from webapp.automation.models import Delivery, Webhook
 from webapp.automation.webhooks import services
-from webapp.errors import Conflict
-from webapp.pages.responses import paged, render_page
+from webapp.pages.responses import outcome_as_message, paged, problems_to, render_page
 from webapp.projects.scope import visible
 
 
@@ -26,13 +22,11 @@ def webhooks(request: HttpRequest) -> HttpResponse:
     if request.method != "POST":
         return _list_page(request, WebhookForm())
     form = WebhookForm.typed(request.POST)
-    try:
+    with problems_to(form.add_problems):
         created, secret = services.create_webhook(**form.values(), user=user_of(request))
-    except InvalidInput as error:
-        form.refuse(error)
-        return _list_page(request, form)
-    # Shown at once, since a redirect would have to keep the secret somewhere.
-    return _webhook_page(request, created, WebhookForm.of(created), secret=secret)
+        # Shown at once, since a redirect would have to keep the secret somewhere.
+        return _webhook_page(request, created, WebhookForm.of(created), secret=secret)
+    return _list_page(request, form)
 
 
 def webhook(request: HttpRequest, pk: int) -> HttpResponse:
@@ -40,13 +34,11 @@ def webhook(request: HttpRequest, pk: int) -> HttpResponse:
     if request.method != "POST":
         return _webhook_page(request, shown, WebhookForm.of(shown))
     form = WebhookForm.typed(request.POST)
-    try:
+    with problems_to(form.add_problems):
         services.change_webhook(shown, **form.values(), user=user_of(request))
-    except InvalidInput as error:
-        form.refuse(error)
-        return _webhook_page(request, shown, form)
-    messages.success(request, "The webhook is saved.")
-    return redirect("pages:webhook", pk)
+        messages.success(request, "The webhook is saved.")
+        return redirect("pages:webhook", pk)
+    return _webhook_page(request, shown, form)
 
 
 @require_POST
@@ -65,7 +57,7 @@ def replace_secret(request: HttpRequest, pk: int) -> HttpResponse:
 
 @require_POST
 def send_test(request: HttpRequest, pk: int) -> HttpResponse:
-    with _refusal_as_message(request):
+    with outcome_as_message(request):
         services.send_test(get_object_or_404(Webhook, pk=pk))
     return redirect("pages:webhook", pk)
 
@@ -73,7 +65,7 @@ def send_test(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def send_again(request: HttpRequest, pk: int) -> HttpResponse:
     delivery = get_object_or_404(Delivery, pk=pk)
-    with _refusal_as_message(request):
+    with outcome_as_message(request):
         services.send_again(delivery)
     return redirect("pages:webhook", delivery.webhook_id)
 
@@ -83,16 +75,6 @@ def delete(request: HttpRequest, pk: int) -> HttpResponse:
     services.delete_webhook(get_object_or_404(Webhook, pk=pk))
     messages.success(request, "The webhook is deleted.")
     return redirect("pages:webhooks")
-
-
-@contextmanager
-def _refusal_as_message(request: HttpRequest) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        messages.error(request, " ".join(error.problems.values()))
-    except Conflict as error:
-        messages.error(request, str(error))
 
 
 def _list_page(request: HttpRequest, form: WebhookForm) -> HttpResponse:

@@ -35,8 +35,8 @@ class PlainForm:
         typed = {name: each.text.strip() for name, each in self.inputs.items() if each.text.strip()}
         return checked(self._serializer, typed | others)
 
-    def add_problems(self, error: InvalidInput) -> None:
-        for name, text in error.problems.items():
+    def add_problems(self, problems: Mapping[str, str]) -> None:
+        for name, text in problems.items():
             (self.inputs[name].problems if name in self.inputs else self.problems).append(text)
 
 

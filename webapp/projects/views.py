@@ -1,7 +1,3 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from django.contrib import messages
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
@@ -10,8 +6,7 @@ from django.views.decorators.http import require_POST, require_safe
 from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
 from webapp.accounts.models import Project
-from webapp.errors import Conflict
-from webapp.pages.responses import paged, render_page
+from webapp.pages.responses import outcome_as_message, paged, render_page
 from webapp.pages.schema_forms import Input, Option
 from webapp.projects import services
 from webapp.projects.api import AuditFilters
@@ -65,7 +60,7 @@ def project_detail(request: HttpRequest, pk: int) -> HttpResponse:
 
 @require_POST
 def rename(request: HttpRequest, pk: int) -> HttpResponse:
-    with _outcome_as_message(request, "The name is saved."):
+    with outcome_as_message(request, "The name is saved."):
         services.rename_project(get_object_or_404(Project, pk=pk), request.POST.get("name", ""))
     return redirect("pages:project", pk)
 
@@ -74,11 +69,11 @@ def rename(request: HttpRequest, pk: int) -> HttpResponse:
 def change_member(request: HttpRequest, project: int, pk: int) -> HttpResponse:
     member, user = get_object_or_404(Membership, project=project, pk=pk), user_of(request)
     if "remove" in request.POST:
-        with _outcome_as_message(request, f"{member} is no longer in this project."):
+        with outcome_as_message(request, f"{member} is no longer in this project."):
             services.remove_member(member)
     else:
         writes_code = "writes_code" in request.POST if user.is_superuser else None
-        with _outcome_as_message(request, f"What {member} may do is saved."):
+        with outcome_as_message(request, f"What {member} may do is saved."):
             services.change_member(member, role=request.POST.get("role"), writes_code=writes_code, by=user)
     has_left = member.pk is None and member.user == user
     return redirect("pages:projects") if has_left else redirect("pages:project", project)
@@ -87,7 +82,7 @@ def change_member(request: HttpRequest, project: int, pk: int) -> HttpResponse:
 @require_POST
 def leave(request: HttpRequest, pk: int) -> HttpResponse:
     member = get_object_or_404(Membership, project=pk, user=user_of(request))
-    with _outcome_as_message(request, "You have left the project."):
+    with outcome_as_message(request, "You have left the project."):
         services.remove_member(member)
         return redirect("pages:projects")
     return redirect("pages:project", pk)
@@ -109,15 +104,3 @@ def audit_log(request: HttpRequest, pk: int) -> HttpResponse:
     ]
     context = {"project": project, "page": page, "choices": choices}
     return render_page(request, "projects/audit_log.html", context)
-
-
-@contextmanager
-def _outcome_as_message(request: HttpRequest, success: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        messages.error(request, " ".join(error.problems.values()))
-    except Conflict as error:
-        messages.error(request, str(error))
-    else:
-        messages.success(request, success)

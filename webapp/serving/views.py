@@ -1,14 +1,12 @@
 from itertools import takewhile
 
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.cache import never_cache
 
 from webapp.accounts.authentication import user_of
-from webapp.errors import Conflict
 from webapp.jobs.models import ACTIVE
-from webapp.pages.responses import render_page
+from webapp.pages.responses import outcome_as_message, render_page
 from webapp.runs.models import Checkpoint, Run
 from webapp.serving import services
 from webapp.trajectories.models import Rollout
@@ -21,14 +19,12 @@ def playground(request: HttpRequest, pk: int) -> HttpResponse:
     checkpoint = get_object_or_404(Checkpoint.objects.select_related("run"), pk=pk)
     endpoint = checkpoint.endpoints.order_by("id").last()
     if request.method == "POST":
-        try:
+        with outcome_as_message(request):
             if "stop" not in request.POST:
                 idle_minutes = None if "keep" in request.POST else services.IDLE_MINUTES
                 services.serve(checkpoint, user=user_of(request), idle_minutes=idle_minutes)
             elif endpoint:
                 services.stop_endpoint(endpoint)
-        except Conflict as error:
-            messages.error(request, str(error))
         return redirect("pages:playground", pk)
     context = {
         "checkpoint": checkpoint,

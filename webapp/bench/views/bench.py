@@ -15,7 +15,7 @@ from webapp.bench.forms import BenchForm
 from webapp.bench.models import Trial
 from webapp.bench.trials import dataset_of
 from webapp.environments.models import Dataset, Environment
-from webapp.pages.responses import render_page, whole_number
+from webapp.pages.responses import problems_to, render_page, whole_number
 from webapp.pages.schema_forms import flatten
 
 TRIAL = "bench/trial.html"
@@ -30,10 +30,8 @@ def bench(request: HttpRequest, pk: int) -> HttpResponse:
         form = BenchForm({**rewards, **asked, "source": source, "probe": "on"}, environment)
     else:
         form = BenchForm(request.POST, environment)
-        try:
+        with problems_to(form.add_problems):
             return _save(request, form)
-        except InvalidInput as error:
-            form.add_problems(error.problems)
     context = {"environment": environment, "form": form, **_task(form.dataset, form.own["task"].text)}
     return render_page(request, "bench/bench.html", context, status=400 if form.troubled else 200)
 

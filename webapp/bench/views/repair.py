@@ -13,7 +13,7 @@ from webapp.bench.forms import ForkForm, RescoreForm
 from webapp.bench.models import Rescore
 from webapp.bench.repair import stop_rescore
 from webapp.errors import Conflict
-from webapp.pages.responses import paged, render_page, whole_number
+from webapp.pages.responses import paged, problems_to, render_page, whole_number
 from webapp.runs.models import Checkpoint, Run
 
 GROUPS_PER_PAGE = 12
@@ -78,9 +78,7 @@ def fork(request: HttpRequest, pk: int) -> HttpResponse:
         form = ForkForm.prefilled(checkpoint, request.GET.dict())
     else:
         form = ForkForm(request.POST, checkpoint)
-        try:
+        with problems_to(form.add_problems):
             return redirect("pages:run", form.launch(user_of(request)).pk)
-        except InvalidInput as error:
-            form.add_problems(error.problems)
     context = {"checkpoint": checkpoint, "run": checkpoint.run, "form": form}
     return render_page(request, "bench/fork.html", context, status=400 if form.troubled else 200)

@@ -23,7 +23,7 @@ from webapp.environments.serializers.data import (
 from webapp.environments.subsets import copy_without, split_dataset
 from webapp.errors import Conflict
 from webapp.jobs.models import Status
-from webapp.pages.responses import paged, render_page
+from webapp.pages.responses import paged, problems_to, render_page
 from webapp.projects.choice import ProjectChoice
 
 SHOWN_ROWS = 4
@@ -40,10 +40,8 @@ IMPORT_LABELS = {
 def start_import(request: HttpRequest) -> HttpResponse:
     form = _import_form(request.POST, request.POST.get("project", ""))
     if request.method == "POST":
-        try:
+        with problems_to(form.add_problems):
             return redirect("pages:hub-import", start_hub_import(**form.values(), user=user_of(request)).pk)
-        except InvalidInput as error:
-            form.add_problems(error)
     return render_page(request, "datasets/import.html", {"form": form}, status=form.status)
 
 
@@ -71,11 +69,8 @@ def split(request: HttpRequest, pk: int) -> HttpResponse:
     form = PlainForm(NewSplitSerializer, request.POST, size="Held out", seed="Seed")
     columns = request.POST.getlist("columns")
     if request.method == "POST":
-        try:
+        with problems_to(form.add_problems):
             training = split_dataset(dataset, **form.values(columns=columns), user=user_of(request))
-        except InvalidInput as error:
-            form.add_problems(error)
-        else:
             held_out = dataset.row_count - training.row_count
             messages.success(request, f"Made two datasets: this one to train on, and {held_out:,} held out.")
             return redirect("pages:dataset", training.pk)

@@ -6,13 +6,12 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.cache import never_cache
 
-from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
 from webapp.environments.models import Environment, PromptPreview
 from webapp.environments.plain_form import PlainForm
 from webapp.environments.serializers.data import PreviewSettingsSerializer
 from webapp.launching.previews import start_preview
-from webapp.pages.responses import render_page
+from webapp.pages.responses import problems_to, render_page
 
 FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LABELS = {"model": "Model", "max_tokens": "Reply tokens", "context_length": "Context length"}
@@ -27,11 +26,8 @@ def preview(request: HttpRequest, pk: int) -> HttpResponse:
     typed = {name: getattr(latest, name) for name in LABELS} if latest else {"model": FIRST_MODEL}
     form = PlainForm(PreviewSettingsSerializer, request.POST if request.method == "POST" else typed, **LABELS)
     if request.method == "POST":
-        try:
+        with problems_to(form.add_problems):
             start_preview(environment.revision, **form.values(), user=user_of(request))
-        except InvalidInput as error:
-            form.add_problems(error)
-        else:
             return redirect("pages:environment-preview", pk)
     context = {"environment": environment, "form": form, "job": latest, "parts": _parts(latest)}
     return render_page(request, "environments/preview.html", context, status=form.status)

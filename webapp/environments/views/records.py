@@ -17,7 +17,7 @@ from webapp.environments.forms import EnvironmentForm, as_typed, first_draft
 from webapp.environments.models import Dataset, Environment, HubImport
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.models import ACTIVE, Status
-from webapp.pages.responses import paged, render_page, whole_number
+from webapp.pages.responses import paged, problems_to, render_page, whole_number
 from webapp.pages.schema_forms import Input
 from webapp.projects.choice import ProjectChoice
 from webapp.projects.context import listed
@@ -139,11 +139,8 @@ def edit_environment(request: HttpRequest, pk: int | None = None) -> HttpRespons
         )
     else:
         form = EnvironmentForm(request.POST, environment)
-        try:
+        with problems_to(form.add_problems):
             saved = form.save(user_of(request))
-        except InvalidInput as error:
-            form.add_problems(error.problems)
-        else:
             messages.success(request, f"Saved as revision {saved.revision.number}.")
             return redirect("pages:environment", saved.pk)
     context = {"form": form, "environment": environment}
