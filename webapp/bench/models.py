@@ -1,13 +1,11 @@
 from pathlib import Path
-from typing import ClassVar
 
-from django.conf import settings
 from django.db import models
 
 from webapp.accounts.models import User
 from webapp.environments.models import Dataset, Environment, Revision
 from webapp.fields import ExactJSONField
-from webapp.jobs.models import Holder, Job
+from webapp.jobs.models import Holder, Job, ShortJob
 from webapp.jobs.needs import CONTROL, Need
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
 from webapp.trajectories.models import Group
@@ -15,7 +13,7 @@ from webapp.trajectories.models import Group
 MAX_GROUPS_ON_CONTROL = 5000
 
 
-class Trial(Job):
+class Trial(ShortJob):
     """Tries rewards, which may be unsaved, on a typed answer or on stored rollouts, and probes them."""
 
     environment = models.ForeignKey(Environment, models.CASCADE, related_name="+")
@@ -29,17 +27,10 @@ class Trial(Job):
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
 
-    deadline_seconds: ClassVar[float] = 300
+    kept_in = "reward-trials"
 
     def __str__(self) -> str:
         return f"Trial {self.pk}"
-
-    @property
-    def folder(self) -> Path:
-        return Path(settings.COPPICE_HOME) / "reward-trials" / str(self.pk)
-
-    def need(self) -> Need:
-        return CONTROL
 
     def holder(self) -> Holder:
         return Holder("Reward trial")

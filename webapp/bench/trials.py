@@ -16,12 +16,10 @@ from webapp.bench.models import Trial
 from webapp.environments.code import check_replay, has_own_rewards
 from webapp.environments.models import Dataset, Environment
 from webapp.environments.services import Draft, draft_of, revise_environment
-from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ENDED
-from webapp.projects import audit
 from webapp.projects.code import require_code_permission
 from webapp.runs.models import Run, RunEnvironment
-from webapp.workers.scheduler import schedule_soon
+from webapp.workers.scheduler import queue_job
 
 MAX_ANSWER = 100_000
 TRIED_GROUPS = 4
@@ -81,17 +79,7 @@ def start_trial(
     elif not probe:
         raise InvalidInput({"answer": "Give an answer or a run, or leave the probes on."})
     _forget_old_trials()
-    schedule_soon()
-    trial = Trial.objects.create(
-        environment=environment,
-        dataset=dataset,
-        spec=spec,
-        probe=probe,
-        created_by=user,
-        phase=WAITING,
-        **subject,
-    )
-    return audit.note("create", trial)
+    return queue_job(Trial, user, environment=environment, dataset=dataset, spec=spec, probe=probe, **subject)
 
 
 def _with_rewards(environment: Environment, rewards: Any) -> Draft:

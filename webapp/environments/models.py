@@ -1,15 +1,11 @@
 from datetime import timedelta
-from pathlib import Path
-from typing import ClassVar
 
-from django.conf import settings
 from django.db import models
 
 from webapp.accounts.models import ProjectRecord, User
 from webapp.environments.encryption import decrypt
 from webapp.fields import ExactJSONField, SafeTextField
-from webapp.jobs.models import LOGS_KEPT, Job
-from webapp.jobs.needs import CONTROL, Need
+from webapp.jobs.models import LOGS_KEPT, ShortJob
 
 
 class Dataset(ProjectRecord):
@@ -112,7 +108,7 @@ class Revision(models.Model):
         return f"{self.environment.name}, revision {self.number}"
 
 
-class ConnectionTest(ProjectRecord, Job):
+class ConnectionTest(ProjectRecord, ShortJob):
     """Opens an environment without a model. It has its own copy of the settings, which may be unsaved."""
 
     environment = models.ForeignKey(Environment, models.CASCADE, null=True, blank=True, related_name="+")
@@ -123,15 +119,8 @@ class ConnectionTest(ProjectRecord, Job):
     notices = ExactJSONField(default=list, help_text="What a run's page would show.")
     result = ExactJSONField(default=dict, help_text="What it found, once it has succeeded.")
 
-    deadline_seconds: ClassVar[float] = 300
+    kept_in = "connection-tests"
     record_kept = timedelta(days=1)
-
-    @property
-    def folder(self) -> Path:
-        return Path(settings.COPPICE_HOME) / "connection-tests" / str(self.pk)
-
-    def need(self) -> Need:
-        return CONTROL
 
     def secrets(self) -> list[dict[str, str]]:
         return [{name: decrypt(sealed, f"Secret {name}") for name, sealed in self.sealed_secrets.items()}]
@@ -158,7 +147,7 @@ class Fingerprints(models.Model):
         return f"Fingerprints of dataset {self.dataset_id}"
 
 
-class HubImport(ProjectRecord, Job):
+class HubImport(ProjectRecord, ShortJob):
     """Makes a dataset of one split of a dataset on the Hugging Face hub."""
 
     repository = models.CharField(max_length=200)
@@ -176,18 +165,12 @@ class HubImport(ProjectRecord, Job):
         help_text="Null until it is stored.",
     )
 
-    deadline_seconds: ClassVar[float] = 900
+    kept_in = "hub-imports"
+    deadline_seconds = 900
     logs_kept = LOGS_KEPT
 
-    @property
-    def folder(self) -> Path:
-        return Path(settings.COPPICE_HOME) / "hub-imports" / str(self.pk)
 
-    def need(self) -> Need:
-        return CONTROL
-
-
-class PromptPreview(ProjectRecord, Job):
+class PromptPreview(ProjectRecord, ShortJob):
     """Renders an environment's prompts through a model's chat template, and counts their tokens."""
 
     revision = models.ForeignKey(Revision, models.CASCADE, related_name="previews")
@@ -196,15 +179,8 @@ class PromptPreview(ProjectRecord, Job):
     context_length = models.PositiveIntegerField(null=True, blank=True, help_text="Null for the model's own.")
     result = ExactJSONField(default=dict, help_text="What it found, once it has succeeded.")
 
-    deadline_seconds: ClassVar[float] = 300
+    kept_in = "prompt-previews"
     logs_kept = LOGS_KEPT
-
-    @property
-    def folder(self) -> Path:
-        return Path(settings.COPPICE_HOME) / "prompt-previews" / str(self.pk)
-
-    def need(self) -> Need:
-        return CONTROL
 
     def secrets(self) -> list[dict[str, str]]:
         return [self.revision.environment.secret_values()]

@@ -17,13 +17,12 @@ from webapp.environments.encryption import encrypt
 from webapp.environments.fingerprints import asked_columns, fingerprints
 from webapp.environments.models import ConnectionTest, Dataset, Environment, Revision, Secret, Task
 from webapp.errors import MAX_NAME_LENGTH, checked_name
-from webapp.jobs.dispatch import WAITING
 from webapp.projects import audit
 from webapp.projects.code import require_code_permission
 from webapp.projects.services import usual_project
 from webapp.run_files.secrets import MAX_SECRETS, checked_secrets
 from webapp.tables import read_table
-from webapp.workers.scheduler import schedule_soon
+from webapp.workers.scheduler import queue_job
 
 ROWS_PER_INSERT = 2000
 
@@ -163,14 +162,12 @@ def start_connection_test(
 ) -> ConnectionTest:
     """Tries a draft without saving it. `environment` lends its stored secrets."""
     project = environment.project if environment else project or draft.project(user)
-    test = ConnectionTest.objects.create(
+    return queue_job(
+        ConnectionTest,
+        user,
         project=project,
         name=checked_name(draft.name.strip() or "Unsaved environment"),
-        created_by=user,
         environment=environment,
-        phase=WAITING,
         **draft.content(project.pk, user, environment.current if environment else None),
         sealed_secrets=draft.sealed_secrets(environment),
     )
-    schedule_soon()
-    return audit.note("create", test)

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import ClassVar
 
 from django.apps import apps
+from django.conf import settings
 from django.db import models
 
 from webapp.fields import SafeTextField
-from webapp.jobs.needs import Need
+from webapp.jobs.needs import CONTROL, Need
 
 
 class Status(models.TextChoices):
@@ -139,6 +140,24 @@ class Job(models.Model):
         """Settles what an attempt that has ended left half done."""
         for scratch in self.folder.glob("tmp*"):  # One that was killed has left its scratch folder behind.
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+class ShortJob(Job):
+    """One that someone is waiting for, and that belongs to no run."""
+
+    deadline_seconds: ClassVar[float] = 300
+    kept_in: ClassVar[str]
+    """The folder of the home that holds each one's own."""
+
+    class Meta:
+        abstract = True
+
+    @property
+    def folder(self) -> Path:
+        return Path(settings.COPPICE_HOME) / self.kept_in / str(self.pk)
+
+    def need(self) -> Need:
+        return CONTROL
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from django.db import DatabaseError, connection, transaction
 
-from webapp.jobs.dispatch import dispatch
+from webapp.accounts.models import User
+from webapp.jobs.dispatch import WAITING, dispatch
+from webapp.jobs.lease import J
 from webapp.jobs.models import ACTIVE, Job, Status, job_models
 from webapp.jobs.transactions import bounded_transaction
+from webapp.projects import audit
 from webapp.workers.models import Worker
 from webapp.workers.pool import Grant, Pool
 
@@ -41,6 +44,13 @@ def schedule_soon() -> None:
             logger.warning("Waiting jobs could not be placed: %s", error)
 
     transaction.on_commit(attempt)
+
+
+def queue_job(model: type[J], user: User, **fields: Any) -> J:
+    """Creates a job on a user's behalf. The caller has a transaction."""
+    job = model._default_manager.create(created_by=user, phase=WAITING, **fields)
+    schedule_soon()
+    return audit.note("create", job)
 
 
 def known_pool() -> Pool:

@@ -8,10 +8,8 @@ from rollouts.errors import InvalidInput
 from webapp.accounts.models import Project, User
 from webapp.environments.models import HubImport
 from webapp.errors import MAX_NAME_LENGTH, checked_name
-from webapp.jobs.dispatch import WAITING
-from webapp.projects import audit
 from webapp.projects.services import usual_project
-from webapp.workers.scheduler import schedule_soon
+from webapp.workers.scheduler import queue_job
 
 HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 HUB_ADDRESS = re.compile(r"^(https://(huggingface|hf)\.co|hf:/)/datasets/")
@@ -34,19 +32,17 @@ def start_hub_import(
         raise InvalidInput({"repository": "Give a dataset's name on the hub, such as openai/gsm8k."})
     if ".." in revision or revision == ".":
         raise InvalidInput({"revision": "Give a branch, a tag or a commit."})
-    job = HubImport.objects.create(
+    return queue_job(
+        HubImport,
+        user,
         project=project or usual_project(user),
         name=checked_name(name.strip() or default_import_name(repository, config, split)),
-        created_by=user,
-        phase=WAITING,
         repository=repository,
         config=config,
         split=split,
         revision=revision,
         max_rows=max_rows,
     )
-    schedule_soon()
-    return audit.note("create", job)
 
 
 def default_import_name(repository: str, config: str, split: str) -> str:
