@@ -46,9 +46,7 @@ class _Counter:
         return max(1, math.ceil(milliseconds_left / 1000)) if count > settings.REQUESTS_PER_MINUTE else 0
 
 
-@functools.cache
-def _counter_at(broker_url: str) -> _Counter:
-    return _Counter()
+_counter_at = functools.cache(lambda _broker_url: _Counter())
 
 
 def _seconds_to_wait(user: Any, *, by_token: bool) -> int:

@@ -52,7 +52,9 @@ def up(home: Path, host: str, port: int, demo: bool, with_worker: bool = True) -
                 allow_host(host)
                 set_up_django(home, services)
                 migrate()
-                _mark_home()
+                from webapp.workers.home import mark_home
+
+                mark_home()
             if with_worker:
                 provide_bubblewrap()  # Here, where its download shows.
 
@@ -73,12 +75,6 @@ def up(home: Path, host: str, port: int, demo: bool, with_worker: bool = True) -
                 chore()
             time.sleep(TICK_SECONDS)
     say("Stopped.")
-
-
-def _mark_home() -> None:
-    from webapp.workers.home import mark_home
-
-    mark_home()
 
 
 def _wait_until_healthy(url: str, children: list[Child], interrupts: Interrupts, with_worker: bool) -> None:

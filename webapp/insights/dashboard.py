@@ -86,13 +86,8 @@ def snapshot(run: Run) -> dict[str, Any]:
     }
 
 
-def evaluations_of(run: Run) -> list[Evaluation]:
-    """Newest first."""
-    return list(run.evaluations.order_by("-step"))
-
-
 def latest_evaluations(run: Run, *, everything: bool = False) -> list[Evaluation]:
-    return evaluations_of(run) if everything else list(run.evaluations.order_by("-step")[:EVALUATIONS_SHOWN])
+    return list(run.evaluations.order_by("-step")[: None if everything else EVALUATIONS_SHOWN])
 
 
 def checkpoints_of(run: Run, *, everything: bool = False) -> list[tuple[Checkpoint, Evaluation | None]]:

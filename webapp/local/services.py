@@ -73,9 +73,7 @@ def running_services(home: Path, kept: "list[Restartable] | None" = None) -> Ite
 
 def discard_data(home: Path) -> None:
     """Delete the home's private database, wherever it lies, after stopping any left-over servers."""
-    from webapp.local.broker import broker_server
-    from webapp.local.postgres import postgres_server
-    from webapp.local.postgres_folder import belongs_elsewhere, remove_folder
+    from webapp.local.postgres_folder import remove_folder
 
     home = home.resolve()
     if not home.exists():
@@ -83,24 +81,26 @@ def discard_data(home: Path) -> None:
     with _changing(home), ExitStack() as owned:
         if not _claim(home, owned):
             raise CoppiceError(f"The instance in {home} is running. Stop it before discarding its data.")
-        broker_server(home).stop_left_over()
-        if not belongs_elsewhere(home):
-            postgres_server(home).stop_left_over()
+        _stop_servers(home)
         remove_folder(home)
         (home / RECORD).unlink(missing_ok=True)
 
 
 def stop_left_overs(home: Path) -> None:
     """Stop the servers of an owner that was killed, unless the home has a new owner."""
+    with _changing(home), ExitStack() as owned:
+        if _claim(home, owned):
+            _stop_servers(home)
+
+
+def _stop_servers(home: Path) -> None:
     from webapp.local.broker import broker_server
     from webapp.local.postgres import postgres_server
     from webapp.local.postgres_folder import belongs_elsewhere
 
-    with _changing(home), ExitStack() as owned:
-        if _claim(home, owned):
-            broker_server(home).stop_left_over()
-            if not belongs_elsewhere(home):
-                postgres_server(home).stop_left_over()
+    broker_server(home).stop_left_over()
+    if not belongs_elsewhere(home):
+        postgres_server(home).stop_left_over()
 
 
 def _changing(home: Path) -> AbstractContextManager[None]:

@@ -12,8 +12,6 @@ from webapp.trajectories.models import Call, Group, Rollout, Transcript
 from webapp.trajectories.stored_calls import calls_of
 from webapp.trajectories.transcripts import Written, written_by
 
-__all__ = ["calls_of", "load_groups", "save_rollouts"]
-
 ROWS_PER_INSERT = 500
 
 

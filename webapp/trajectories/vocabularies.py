@@ -6,24 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from webapp.jobs.database_thread import in_database_thread
-from webapp.jobs.lease import Lease
-from webapp.runs.models import Run
 from webapp.trajectories.models import RunVocabulary, Vocabulary
 
 Speller = Callable[[int], bytes | None]
-
-
-class KeepsVocabulary:
-    """This part of the trainer's `Store`."""
-
-    _lease: Lease[Run]
-
-    @in_database_thread
-    def record_vocabulary(self, pieces: Sequence[bytes]) -> None:
-        vocabulary = stored_vocabulary(pieces)  # Before the run's row is locked: it is megabytes.
-        with self._lease.writing() as run:
-            RunVocabulary.objects.update_or_create(run=run, defaults={"vocabulary_id": vocabulary})
 
 
 def stored_vocabulary(pieces: Sequence[bytes]) -> int:

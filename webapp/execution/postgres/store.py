@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
@@ -26,14 +26,14 @@ from webapp.jobs.lease import Lease
 from webapp.jobs.transactions import bounded_transaction
 from webapp.jobs.wake_ups import wake
 from webapp.runs.models import Evaluation, Run, RunEnvironment, Step, emit
-from webapp.trajectories.models import GIVEN_BACK, PENDING, Call, Group, Rollout
+from webapp.trajectories.models import GIVEN_BACK, PENDING, Call, Group, Rollout, RunVocabulary
 from webapp.trajectories.records import load_groups, save_rollouts
-from webapp.trajectories.vocabularies import KeepsVocabulary
+from webapp.trajectories.vocabularies import stored_vocabulary
 
 GROUPS_PER_SAVE = 50
 
 
-class PostgresStore(KeepsVocabulary):
+class PostgresStore:
     def __init__(self, lease: Lease[Run], redact: Redactor | None = None) -> None:
         self._lease, self._redact = lease, redact or Redactor({})
         self._owner = {"run_id": lease.job_id, "attempt": lease.attempt}
@@ -82,6 +82,12 @@ class PostgresStore(KeepsVocabulary):
     def _keep(self, tasks: Tasks, run: Run) -> Dataset:
         rows = self._redact(list(tasks.rows))
         return keep_discovered(name=tasks.name, rows=rows, project=run.project, user=run.created_by)
+
+    @in_database_thread
+    def record_vocabulary(self, pieces: Sequence[bytes]) -> None:
+        vocabulary = stored_vocabulary(pieces)  # Before the run's row is locked: it is megabytes.
+        with self._lease.writing() as run:
+            RunVocabulary.objects.update_or_create(run=run, defaults={"vocabulary_id": vocabulary})
 
     @patiently
     def record_total_steps(self, total_steps: int | None) -> None:

@@ -4,7 +4,6 @@ from django.db.models import F
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 
-from webapp.insights.dashboard import evaluations_of
 from webapp.pages.responses import paged, render_page, whole_number
 from webapp.runs.models import Run, RunEnvironment
 from webapp.trajectories.groups import BRIEFLY, with_rewards, with_siblings
@@ -17,7 +16,7 @@ GROUPS_PER_PAGE, SIBLINGS_PER_PAGE = 20, 16
 def rollout_list(request: HttpRequest, pk: int) -> HttpResponse:
     """The groups of `?step=N`, `?eval_step=N` or `?evaluation=ID`. Without any, the newest that the run has."""
     run = get_object_or_404(Run.objects.prefetch_related("environments"), pk=pk)
-    evaluations, step = evaluations_of(run), whole_number(request.GET.get("step"))
+    evaluations, step = list(run.evaluations.order_by("-step")), whole_number(request.GET.get("step"))
     evaluation = evaluations[0] if evaluations and step is None and not run.step else None
     if "evaluation" in request.GET:
         evaluation = get_object_or_404(run.evaluations, pk=whole_number(request.GET["evaluation"]))
