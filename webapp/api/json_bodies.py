@@ -11,6 +11,7 @@ from rest_framework.parsers import JSONParser
 
 from rollouts.errors import TooLarge
 from webapp.api.body_limit import too_large
+from webapp.tables.table import nests_deeper
 
 MAX_DEPTH = 64
 TOO_DEEP = f"The JSON is nested deeper than the limit of {MAX_DEPTH} levels."
@@ -32,7 +33,8 @@ class BoundedJSONParser(JSONParser):
             raise ParseError(TOO_DEEP) from None
         if not isinstance(data, dict):
             raise ParseError("The body must be a JSON object.")
-        _check_depth(data)
+        if nests_deeper(data, MAX_DEPTH):
+            raise ParseError(TOO_DEEP)
         return data
 
 
@@ -40,12 +42,3 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:40]} is not a finite number")
     return number
-
-
-def _check_depth(data: Any) -> None:
-    level = [data]
-    for _ in range(MAX_DEPTH):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [member for group in members for member in group if isinstance(member, dict | list)]
-    if level:
-        raise ParseError(TOO_DEEP)

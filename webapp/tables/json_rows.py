@@ -11,7 +11,17 @@ from itertools import chain
 from typing import Any
 
 from webapp.tables.decoding import line_at
-from webapp.tables.table import MAX_DEPTH, Row, Table, check_size, first_repeated, invalid, quoted, too_deep
+from webapp.tables.table import (
+    MAX_DEPTH,
+    Row,
+    Table,
+    check_size,
+    first_repeated,
+    invalid,
+    nests_deeper,
+    quoted,
+    too_deep,
+)
 
 # Files that were joined end to end keep their byte-order marks.
 SPACE = re.compile(r"[\s\ufeff]*")
@@ -82,8 +92,9 @@ class Cursor:
             kind = KINDS.get(type(row), "a number")
             raise invalid(f'{self.place(start)}: a row must be an object like {{"text": "..."}}, not {kind}')
         brackets = self.text.count("{", start, self.position) + self.text.count("[", start, self.position)
-        if brackets > MAX_DEPTH and (field := _too_deep_field(row)) is not None:
-            raise too_deep(f"{self.place(start)}, field {quoted(field)}")
+        for field, value in row.items() if brackets > MAX_DEPTH else ():
+            if nests_deeper(value, MAX_DEPTH - 1):  # The row is the first level.
+                raise too_deep(f"{self.place(start)}, field {quoted(field)}")
         return row
 
     def _move_to(self, position: int) -> None:
@@ -148,23 +159,6 @@ def _holds_objects(value: Any) -> bool:
 
 def _is_conversation(items: list[Any]) -> bool:
     return all(isinstance(item, dict) and "role" in item and "content" in item for item in items)
-
-
-def _too_deep_field(row: Row) -> str | None:
-    for field, value in row.items():
-        level = [value]
-        for _ in range(MAX_DEPTH):
-            level = [item.values() if isinstance(item, dict) else item for item in level if _nests(item)]
-            if not level:
-                break
-            level = list(chain.from_iterable(level))
-        else:
-            return field
-    return None
-
-
-def _nests(value: Any) -> bool:
-    return isinstance(value, list | dict)
 
 
 def _collect(source: Iterable[Row]) -> Table:

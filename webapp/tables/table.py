@@ -57,6 +57,16 @@ def check_size(rows: int = 0, columns: int = 0, values: int = 0, characters: int
         )
 
 
+def nests_deeper(value: Any, levels: int) -> bool:
+    """Without recursion, for which the value may be too deep."""
+    level = [value] if isinstance(value, dict | list) else []
+    while level and levels:
+        levels -= 1
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for group in members for member in group if isinstance(member, dict | list)]
+    return bool(level)
+
+
 def first_repeated(names: Iterable[str]) -> str | None:
     return next((name for name, count in Counter(names).items() if count > 1), None)
 
