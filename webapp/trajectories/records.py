@@ -9,10 +9,21 @@ from django.db.models import F, Prefetch
 
 from rollouts import types
 from webapp.trajectories.models import Call, Group, Rollout, Transcript
-from webapp.trajectories.stored_calls import calls_of
+from webapp.trajectories.stored_calls import SAME_IN_CALL, calls_of
 from webapp.trajectories.transcripts import Written, written_by
 
 ROWS_PER_INSERT = 500
+SAME_IN_ROLLOUT = (
+    "reward",
+    "advantage",
+    "stop_reason",
+    "completion",
+    "messages",
+    "info",
+    "seconds",
+    "retries",
+)
+"""The fields that a rollout and its row hold alike."""
 
 
 def save_rollouts(groups: Sequence[tuple[int, types.Group]]) -> list[Rollout]:
@@ -43,18 +54,11 @@ def _rollout_row(run_id: int, group_id: int, index: int, rollout: types.Rollout,
         run_id=run_id,
         group_id=group_id,
         index=index,
-        reward=rollout.reward,
-        advantage=rollout.advantage,
         scores={name: asdict(score) for name, score in rollout.scores.items()},
-        stop_reason=rollout.stop_reason,
         error=rollout.error or "",
-        completion=rollout.completion,
-        messages=rollout.messages,
-        info=rollout.info,
         tools=written.tools,
         output_tokens=rollout.output_tokens,
-        seconds=rollout.seconds,
-        retries=rollout.retries,
+        **{name: getattr(rollout, name) for name in SAME_IN_ROLLOUT},
     )
 
 
@@ -64,16 +68,10 @@ def _call_row(rollout: Rollout, index: int, calls: list[types.Call]) -> Call:
     return Call(
         rollout=rollout,
         index=index,
-        parent=call.parent,
         new_prompt_ids=call.prompt_ids[inherited:],
-        output_ids=call.output_ids,
-        logprobs=call.logprobs,
-        versions=call.versions,
         top_ids=list(chain.from_iterable(call.top_ids)),
         top_logprobs=list(chain.from_iterable(call.top_logprobs)),
-        finish_reason=call.finish_reason,
-        trained=call.trained,
-        messages=call.messages,
+        **{name: getattr(call, name) for name in SAME_IN_CALL},
     )
 
 
@@ -91,14 +89,7 @@ def load_groups(ids: Sequence[int]) -> list[types.Group]:
 def _rollout(row: Rollout) -> types.Rollout:
     return types.Rollout(
         calls=calls_of(row),
-        messages=row.messages,
-        completion=row.completion,
-        stop_reason=cast(types.StopReason, row.stop_reason),
-        info=row.info,
         scores={name: types.Score(**score) for name, score in row.scores.items()},
-        reward=row.reward,
         error=row.error or None,
-        advantage=row.advantage,
-        seconds=row.seconds,
-        retries=row.retries,
+        **{name: getattr(row, name) for name in SAME_IN_ROLLOUT},
     )

@@ -1,10 +1,13 @@
 """Calls are stored as their parent plus new ids. This gives whole prompts back."""
 
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 from rollouts import types
 from webapp.trajectories.models import Rollout
+
+SAME_IN_CALL = ("parent", "output_ids", "logprobs", "versions", "finish_reason", "trained", "messages")
+"""The fields that a call and its row hold alike."""
 
 
 def calls_of(rollout: Rollout) -> list[types.Call]:
@@ -19,15 +22,9 @@ def calls_of(rollout: Rollout) -> list[types.Call]:
         calls.append(
             types.Call(
                 prompt_ids=list(chain.from_iterable(reversed(pieces))),
-                output_ids=row.output_ids,
-                logprobs=row.logprobs,
-                versions=row.versions,
                 top_ids=_per_token(row.top_ids, len(row.output_ids)),
                 top_logprobs=_per_token(row.top_logprobs, len(row.output_ids)),
-                finish_reason=cast(types.FinishReason, row.finish_reason),
-                trained=row.trained,
-                parent=row.parent,
-                messages=row.messages,
+                **{name: getattr(row, name) for name in SAME_IN_CALL},
             )
         )
     return calls
