@@ -2,17 +2,17 @@ from django.urls import path
 
 from webapp.api.generics import routes_of
 from webapp.bench import api as rest
-from webapp.bench.views import bench, repair
+from webapp.bench import views
 
 pages = [
-    path("environments/<int:pk>/bench/", bench.bench, name="bench"),
-    path("environments/<int:pk>/bench/task/", bench.task, name="bench-task"),
-    path("environments/<int:pk>/bench/try/", bench.try_rewards, name="bench-try"),
-    path("reward-trials/<int:pk>/", bench.trial, name="reward-trial"),
-    path("runs/<int:pk>/rescore/", repair.new_rescore, name="rescore-new"),
-    path("runs/<int:run>/rescore/<int:pk>/", repair.rescore, name="rescore"),
-    path("runs/<int:run>/rescore/<int:pk>/stop/", repair.stop, name="rescore-stop"),
-    path("checkpoints/<int:pk>/fork/", repair.fork, name="fork"),
+    path("environments/<int:pk>/bench/", views.bench, name="bench"),
+    path("environments/<int:pk>/bench/task/", views.task, name="bench-task"),
+    path("environments/<int:pk>/bench/try/", views.try_rewards, name="bench-try"),
+    path("reward-trials/<int:pk>/", views.trial, name="reward-trial"),
+    path("runs/<int:pk>/rescore/", views.new_rescore, name="rescore-new"),
+    path("runs/<int:run>/rescore/<int:pk>/", views.rescore, name="rescore"),
+    path("runs/<int:run>/rescore/<int:pk>/stop/", views.stop, name="rescore-stop"),
+    path("checkpoints/<int:pk>/fork/", views.fork, name="fork"),
 ]
 api = [
     *routes_of({"reward-trials": rest.Trials, "rescores": rest.Rescores}),

@@ -3,7 +3,7 @@ from django.urls import path
 from webapp.api.generics import routes_of
 from webapp.environments.api import data as data_api
 from webapp.environments.api import records as records_api
-from webapp.environments.views import connection_tests, data, previews, records
+from webapp.environments.views import data, records
 
 pages = [
     path("datasets/", records.dataset_list, name="datasets"),
@@ -17,11 +17,11 @@ pages = [
     path("environments/new/", records.edit_environment, name="environment-new"),
     path("environments/<int:pk>/", records.environment_detail, name="environment"),
     path("environments/<int:pk>/edit/", records.edit_environment, name="environment-edit"),
-    path("environments/new/test/", connection_tests.of_form, name="environment-new-test"),
-    path("environments/<int:pk>/edit/test/", connection_tests.of_form, name="environment-edit-test"),
-    path("environments/<int:pk>/test/", connection_tests.of_saved, name="environment-test"),
-    path("connection-tests/<int:pk>/", connection_tests.progress, name="connection-test"),
-    path("environments/<int:pk>/preview/", previews.preview, name="environment-preview"),
+    path("environments/new/test/", records.test_form, name="environment-new-test"),
+    path("environments/<int:pk>/edit/test/", records.test_form, name="environment-edit-test"),
+    path("environments/<int:pk>/test/", records.test_saved, name="environment-test"),
+    path("connection-tests/<int:pk>/", records.follow_test, name="connection-test"),
+    path("environments/<int:pk>/preview/", data.preview, name="environment-preview"),
 ]
 
 

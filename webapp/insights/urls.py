@@ -1,12 +1,12 @@
 from django.urls import path
 
 from webapp.insights import api as rest
-from webapp.insights.views import compare, run_parts
+from webapp.insights import views
 
 pages = [
-    path("compare/", compare.compare, name="compare"),
-    path("runs/<int:pk>/health/", run_parts.health, name="run-health"),
-    path("runs/<int:pk>/ledger/", run_parts.ledger, name="run-ledger"),
+    path("compare/", views.compare, name="compare"),
+    path("runs/<int:pk>/health/", views.health, name="run-health"),
+    path("runs/<int:pk>/ledger/", views.ledger, name="run-ledger"),
 ]
 api = [
     path("runs/<int:pk>/health/", rest.Health.as_view(), name="run-health"),

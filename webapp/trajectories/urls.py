@@ -2,15 +2,15 @@ from django.urls import path
 
 from webapp.api.generics import routes_of
 from webapp.trajectories import api as rest
-from webapp.trajectories.views import rollouts, search, tasks, tokens
+from webapp.trajectories import views
 
 pages = [
-    path("runs/<int:pk>/rollouts/", rollouts.rollout_list, name="run-rollouts"),
-    path("rollouts/<int:pk>/", rollouts.rollout_detail, name="rollout"),
-    path("runs/<int:pk>/search/", search.search_page, name="run-search"),
-    path("runs/<int:pk>/tasks/<int:index>/", tasks.task_page, name="run-task"),
-    path("groups/<int:pk>/", rollouts.group_detail, name="group"),
-    path("rollouts/<int:pk>/tokens/", tokens.token_page, name="rollout-tokens"),
+    path("runs/<int:pk>/rollouts/", views.rollout_list, name="run-rollouts"),
+    path("rollouts/<int:pk>/", views.rollout_detail, name="rollout"),
+    path("runs/<int:pk>/search/", views.search_page, name="run-search"),
+    path("runs/<int:pk>/tasks/<int:index>/", views.task_page, name="run-task"),
+    path("groups/<int:pk>/", views.group_detail, name="group"),
+    path("rollouts/<int:pk>/tokens/", views.token_page, name="rollout-tokens"),
 ]
 api = [
     *routes_of({"rollouts": rest.Rollouts}),

@@ -1,4 +1,4 @@
-"""The pages that import a dataset from the hub, show its duplicates, and split it."""
+"""The pages that import a dataset from the hub, show its duplicates, split it, and preview its prompts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,16 +13,18 @@ from webapp.accounts.authentication import user_of
 from webapp.environments.duplicates import Duplicates, Match
 from webapp.environments.fingerprints import asked_columns
 from webapp.environments.hub.imports import default_import_name, start_hub_import
-from webapp.environments.models import Dataset, HubImport
+from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.plain_form import PlainForm, checked
 from webapp.environments.serializers.data import (
     ComparisonSerializer,
     NewHubImportSerializer,
     NewSplitSerializer,
+    PreviewSettingsSerializer,
 )
 from webapp.environments.subsets import copy_without, split_dataset
 from webapp.errors import Conflict
 from webapp.jobs.models import Status
+from webapp.launching.previews import start_preview
 from webapp.pages.responses import paged, problems_to, render_page
 from webapp.projects.choice import ProjectChoice
 
@@ -35,6 +37,9 @@ IMPORT_LABELS = {
     "max_rows": "Row limit",
     "name": "Name",
 }
+FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PREVIEW_LABELS = {"model": "Model", "max_tokens": "Reply tokens", "context_length": "Context length"}
+CHART_HEIGHT, SHORTEST_BAR = 100, 2
 
 
 def start_import(request: HttpRequest) -> HttpResponse:
@@ -133,3 +138,51 @@ def _cells(source: Dataset | None, shown: Dataset, indices: list[list[int]]) -> 
     columns = [name if name in source.columns else spellings.get(name.casefold()) for name in shown.columns]
     tasks = source.tasks.filter(index__in=[index for each in indices for index in each[:SHOWN_ROWS]])
     return {task.index: [task.data.get(column) for column in columns] for task in tasks}
+
+
+@never_cache
+def preview(request: HttpRequest, pk: int) -> HttpResponse:
+    environment = get_object_or_404(Environment.objects.select_related("current"), pk=pk)
+    previews = PromptPreview.objects.filter(revision__environment=environment)
+    latest = previews.select_related("revision__dataset", "revision__eval_dataset").order_by("-id").first()
+    typed = {name: getattr(latest, name) for name in PREVIEW_LABELS} if latest else {"model": FIRST_MODEL}
+    form = PlainForm(
+        PreviewSettingsSerializer, request.POST if request.method == "POST" else typed, **PREVIEW_LABELS
+    )
+    if request.method == "POST":
+        with problems_to(form.add_problems):
+            start_preview(environment.revision, **form.values(), user=user_of(request))
+            return redirect("pages:environment-preview", pk)
+    context = {"environment": environment, "form": form, "job": latest, "parts": _parts(latest)}
+    return render_page(request, "environments/preview.html", context, status=form.status)
+
+
+def _parts(job: PromptPreview | None) -> list[dict[str, Any]]:
+    if job is None or not job.result:
+        return []
+    named = [
+        ("Training", job.revision.dataset, job.result["training"]),
+        ("Held out", job.revision.eval_dataset, job.result["held_out"]),
+    ]
+    return [
+        {**found, "title": title, "dataset": dataset, "bars": _bars(found["histogram"], job)}
+        for title, dataset, found in named
+        if found
+    ]
+
+
+def _bars(histogram: list[dict[str, int]], job: PromptPreview) -> list[dict[str, Any]]:
+    """Each is coloured by the longest prompt that it may hold. A single row still makes a visible bar."""
+    window, tallest = job.result["context_length"], max((bar["rows"] for bar in histogram), default=1)
+    bars = []
+    for bar in histogram:
+        height = bar["rows"] and max(SHORTEST_BAR, round(CHART_HEIGHT * bar["rows"] / tallest))
+        fit = (
+            "too-long"
+            if bar["to"] >= window
+            else "cramped"
+            if bar["to"] + job.max_tokens > window
+            else "fits"
+        )
+        bars.append({**bar, "height": height, "top": CHART_HEIGHT - height, "fit": fit})
+    return bars

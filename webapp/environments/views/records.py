@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import PurePath
 from typing import BinaryIO, cast
@@ -7,6 +8,8 @@ from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Now
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput, TooLarge
 from webapp.accounts.authentication import user_of
@@ -14,7 +17,7 @@ from webapp.accounts.models import Project
 from webapp.environments import services
 from webapp.environments.duplicates import Duplicates, check_data, overlaps_in
 from webapp.environments.forms import EnvironmentForm, as_typed, first_draft
-from webapp.environments.models import Dataset, Environment, HubImport
+from webapp.environments.models import ConnectionTest, Dataset, Environment, HubImport
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.models import ACTIVE, Status
 from webapp.pages.responses import paged, problems_to, render_page, whole_number
@@ -25,6 +28,8 @@ from webapp.runs.listing import listed_runs
 
 RECENT_RUNS = 10
 FAILURES_SHOWN = timedelta(hours=1)
+TEST_PANEL = "environments/connection_test.html"
+"""The part of a page that shows a test, with which each view of the "Test connection" button answers."""
 
 
 def dataset_list(request: HttpRequest) -> HttpResponse:
@@ -145,3 +150,32 @@ def edit_environment(request: HttpRequest, pk: int | None = None) -> HttpRespons
             return redirect("pages:environment", saved.pk)
     context = {"form": form, "environment": environment}
     return render_page(request, "environments/edit.html", context, status=400 if form.troubled else 200)
+
+
+@require_POST
+def test_form(request: HttpRequest, pk: int | None = None) -> HttpResponse:
+    environment = None if pk is None else get_object_or_404(Environment, pk=pk)
+    form = EnvironmentForm(request.POST, environment)
+    return _start_test(request, lambda: form.test(user_of(request)))
+
+
+@require_POST
+def test_saved(request: HttpRequest, pk: int) -> HttpResponse:
+    environment = get_object_or_404(Environment, pk=pk)
+    draft, user = services.draft_of(environment), user_of(request)
+    return _start_test(
+        request, lambda: services.start_connection_test(draft, environment=environment, user=user)
+    )
+
+
+@never_cache
+def follow_test(request: HttpRequest, pk: int) -> HttpResponse:
+    return render_page(request, TEST_PANEL, {"test": get_object_or_404(ConnectionTest, pk=pk)})
+
+
+def _start_test(request: HttpRequest, start: Callable[[], ConnectionTest]) -> HttpResponse:
+    try:
+        test = start()
+    except InvalidInput as error:  # Part of the test's answer, and no failure of the request.
+        return render_page(request, TEST_PANEL, {"problems": error.problems})
+    return render_page(request, TEST_PANEL, {"test": test})

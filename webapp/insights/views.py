@@ -1,11 +1,16 @@
+"""The parts of the run page that it fetches again as the run goes on, and the page that compares runs."""
+
 from collections.abc import Sequence
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
 
 from rollouts.errors import InvalidInput
 from webapp.insights.curves import METRICS
+from webapp.insights.dashboard import health_of
 from webapp.insights.differences import MAX_RUNS, chosen_runs, differences_of
+from webapp.insights.ledger import ledger_of
 from webapp.insights.pairing import Pair, evaluation_named, pair_up
 from webapp.pages.responses import paged, render_page, whole_number
 from webapp.projects.scope import visible
@@ -17,6 +22,16 @@ MAIN = ("reward_mean", "held_out")
 OVERLAID = ("components", "flat_share", "entropy", "length_mean", "logprob_gap", "step_seconds")
 RUNS_OFFERED = 100
 SHOWN = {"worse": -1, "better": 1, "unchanged": 0}
+
+
+def health(request: HttpRequest, pk: int) -> HttpResponse:
+    run = get_object_or_404(Run, pk=pk, kind=Run.Kind.TRAINING)
+    return render_page(request, "runs/parts/health.html", {"run": run, **health_of(run)})
+
+
+def ledger(request: HttpRequest, pk: int) -> HttpResponse:
+    run = get_object_or_404(Run, pk=pk)
+    return render_page(request, "runs/parts/ledger.html", {"run": run, "ledger": ledger_of(run)})
 
 
 def compare(request: HttpRequest) -> HttpResponse:
