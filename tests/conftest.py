@@ -11,7 +11,7 @@ HAS_SERVICE = find_spec("django") is not None  # A bare GPU machine tests `rollo
 if HAS_SERVICE:
     from tests.support.instance import instance  # noqa: F401
     from tests.support.services import django_db_modify_db_settings, services  # noqa: F401
-    from webapp.local.isolation import provide_bubblewrap
+    from webapp.local.programs import provide_bubblewrap
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

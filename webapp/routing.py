@@ -14,7 +14,7 @@ from django.urls import re_path
 from webapp.accounts.authentication import bearer_secret
 from webapp.accounts.services import valid_token
 from webapp.api.revocation import Revocations
-from webapp.projects.sockets import may_open
+from webapp.projects.guard import may_open
 from webapp.runs.consumers import RunEvents
 
 

@@ -22,8 +22,8 @@ from webapp.local.children import (
 from webapp.local.database import migrate, set_up_django
 from webapp.local.guard import guarded
 from webapp.local.interrupts import Interrupted, Interrupts
-from webapp.local.isolation import provide_bubblewrap
 from webapp.local.locks import home_in_use, published_url, sole_server
+from webapp.local.programs import provide_bubblewrap
 from webapp.local.server import Restartable
 from webapp.local.services import running_services
 from webapp.local.terminal import say, step

@@ -23,8 +23,8 @@ from rollouts.errors import CoppiceError
 from webapp.jobs.needs import QUEUES
 from webapp.local.database import pending_migrations, set_up_django
 from webapp.local.interrupts import ECHO_SECONDS
-from webapp.local.isolation import provide_bubblewrap
 from webapp.local.orphans import end_orphans, mark_of
+from webapp.local.programs import provide_bubblewrap
 from webapp.local.services import recorded_services
 from webapp.local.terminal import say
 from webapp.workers.hardware import cpu_slots

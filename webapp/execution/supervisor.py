@@ -19,15 +19,16 @@ from django.db import connection
 from rollouts.errors import CoppiceError
 from rollouts.runtime.processes import describe_exit
 from webapp.execution import heartbeat
-from webapp.execution.environment import job_variables
 from webapp.execution.recovery import restart_or_fail, wind_down
 from webapp.execution.secrets import redactor_of, send_secrets, write_log
 from webapp.execution.sessions import kill_session
+from webapp.execution.variables import CPU_VARIABLES, JOB_VARIABLES
 from webapp.execution.watchdog import Watchdog
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.models import Job, Status
 from webapp.jobs.timing import LEASE
 from webapp.monitoring import logs
+from webapp.workers.models import Worker
 from webapp.workers.release import release
 from webapp.workers.scheduler import schedule_soon
 
@@ -140,6 +141,16 @@ def _run(lease: Lease[Job], job: Job) -> Ending:
         return Ending(code, cause)
     cause = f"{_describe_exit(code)}\n\n{_tail(log_path)}".strip()
     return Ending(code, cause, is_out_of_memory=code == -signal.SIGKILL)
+
+
+def job_variables(job: Job) -> dict[str, str]:
+    """The worker's own take precedence. A job is handed its secrets, so it needs no key to others'."""
+    inherited = {name: value for name, value in os.environ.items() if name != "COPPICE_ENCRYPTION_KEY"}
+    gpus = Worker.objects.filter(name=job.worker).values_list("gpus", flat=True).first() or []
+    own = ",".join(str(gpu["index"]) for gpu in gpus if gpu["id"] in job.devices)
+    usual = JOB_VARIABLES | ({} if own else CPU_VARIABLES)
+    # The indices are nvidia-smi's, which counts along the bus.
+    return usual | inherited | {"CUDA_VISIBLE_DEVICES": own, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _was_asked_to_end(lease: Lease[Job]) -> bool:

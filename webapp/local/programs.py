@@ -1,12 +1,16 @@
-"""Finds the servers' programs: installed ones first, then conda-forge's."""
+"""Finds the servers' programs, and bubblewrap: installed ones first, then conda-forge's."""
 
 import os
 import re
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
+from rollouts.errors import CoppiceError
 from webapp.local.account import Account
 from webapp.local.conda import conda_programs
+from webapp.local.support import tell
 
 OLDEST_POSTGRES = 14  # Django's requirement.
 OLDEST_BROKER = 6  # The first to speak RESP3, as redis-py does.
@@ -41,6 +45,18 @@ def broker_program() -> Path:
                 return server
     advice = "install Valkey or Redis, or set REDIS_URL"
     return conda_programs("valkey-server", CONDA_VALKEY, advice) / "valkey-server"
+
+
+def provide_bubblewrap() -> None:
+    """Puts it on our PATH, for the agents' sandbox. A failure is only reported: most environments need none."""
+    if sys.platform != "linux" or shutil.which("bwrap"):
+        return
+    try:
+        folder = conda_programs("bubblewrap", 0, "install bubblewrap if you want to train agents")
+    except CoppiceError as error:
+        tell(str(error))
+    else:
+        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), str(folder)])
 
 
 def _path_folders() -> list[Path]:

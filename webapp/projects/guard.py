@@ -1,5 +1,6 @@
 """Admits or refuses every request before its view runs: pages and the admin here, REST once it has a user."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -19,6 +20,7 @@ from webapp.projects.scope import Visit, current_visit, require_role, roles_of, 
 
 ADMIN_FRAME = {"index", "app_list", "jsi18n", "login", "logout", "password_change", "password_change_done"}
 FOR_ADMINISTRATORS = "Only an administrator may do this."
+ID = re.compile(r"(?<=/)[0-9]{1,18}(?=/)")
 
 
 def admit(visit: Visit, user: User, route: str, ids: Mapping[str, Any], *, writes: bool) -> None:
@@ -83,3 +85,14 @@ class HasRole(BasePermission):
         if request.user.is_authenticated:
             _admit_request(request, AuditEntry.Via.API)
         return request.user.is_authenticated
+
+
+def may_open(user: User, path: str) -> bool:
+    """For websockets, which ask at the handshake and again for as long as one is open."""
+    ids = {text: int(text) for text in ID.findall(path)}
+    try:
+        with visiting(Visit()) as visit:
+            admit(visit, user, plain(ID.sub("ID", path).removeprefix("/")), ids, writes=False)
+    except (Http404, PermissionDenied):
+        return False
+    return True

@@ -12,13 +12,13 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.schema import Settings, parse
 from trainer.config import EvaluationConfig, RunConfig
-from webapp.run_files.mix import MAX_ENVIRONMENTS, Weighted
 from webapp.run_files.references import beside, inline_files, secret_value
 from webapp.run_files.secrets import checked_secrets
 from webapp.run_files.yaml_file import read_yaml
 from webapp.tables import read_table
 
 MAX_NAME_LENGTH = 200  # The server's limit. Importing it from there would load Django.
+MAX_ENVIRONMENTS = 32
 
 
 def _path_or_id(value: Any) -> int | str:
@@ -29,6 +29,11 @@ def _path_or_id(value: Any) -> int | str:
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_NAME_LENGTH)]
 PathOrId = Annotated[int | str, PlainValidator(_path_or_id)]
+
+
+class Weighted(Settings):
+    weight: float = Field(1.0, ge=0.001, le=1_000_000)
+    """Its share of the run's groups, relative to the others' weights."""
 
 
 class Mixed(Weighted):

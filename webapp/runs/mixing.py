@@ -9,7 +9,7 @@ from rollouts.errors import InvalidInput
 from rollouts.schema import Settings, parse
 from webapp.environments.models import Environment
 from webapp.projects.scope import require_role, visible
-from webapp.run_files.mix import MAX_ENVIRONMENTS, Weighted
+from webapp.run_files.run_file import MAX_ENVIRONMENTS, Weighted
 from webapp.runs.models import Run, RunEnvironment
 
 

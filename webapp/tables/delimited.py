@@ -1,5 +1,6 @@
 """CSV, TSV and their relatives. Every cell stays a string."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,12 +9,14 @@ from itertools import islice
 
 from rollouts.errors import InvalidInput, TooLarge
 from webapp.tables.layout import Layout, find_layout
-from webapp.tables.non_data import refuse_totals, refuse_units
 from webapp.tables.records import Record, records
 from webapp.tables.table import Table, check_size, first_repeated, invalid, quoted
 
 EXCEL_HINT = re.compile(r'"?sep=([^\r\n"])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
 MARKDOWN_RULE = re.compile(r" *:?-{3,}:? *")
+# Rows that a report has and that are no tasks. They are refused and not dropped, in case one is a task.
+UNIT = re.compile(r"-+|[(\[][^\W\d]{1,12}[)\]]|[(\[]?[%$€£][)\]]?")
+TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
 def read_delimited(text: str, suffix: str) -> Table:
@@ -59,7 +62,7 @@ def table_of(remaining: Iterator[Record], delimiter: str) -> Table:
         if not rows:
             if delimiter == "|" and all(map(MARKDOWN_RULE.fullmatch, record.filled)):
                 raise invalid(f"line {record.line}: this is a Markdown table. Save it as CSV")
-            refuse_units(record)
+            _refuse_units(record)
             widest = max(widest, len(record.cells))  # Some programs end each row with a delimiter.
         if len(record.cells) != len(names):
             _check_width(record, names, widest, delimiter)
@@ -68,7 +71,7 @@ def table_of(remaining: Iterator[Record], delimiter: str) -> Table:
         rows.append(record.cells[: len(names)])
         check_size(rows=len(rows), values=len(rows) * len(names))
     if rows:
-        refuse_totals(record, rows)
+        _refuse_totals(record, rows)
     columns = _columns(names, rows)
     check_size(characters=len(rows) * sum(map(len, columns)))
     return Table(list(columns), [{name: row[position] for name, position in columns.items()} for row in rows])
@@ -112,3 +115,26 @@ def _columns(names: list[str], rows: list[list[str]]) -> dict[str, int]:
         if name:
             columns[name] = position
     return columns
+
+
+def _refuse_units(first: Record) -> None:
+    """Text has no unit, so such a row has gaps."""
+    if len(first.filled) < len(first.cells) and all(UNIT.fullmatch(cell.strip()) for cell in first.filled):
+        raise invalid(f"line {first.line}: this looks like a row of units and not a task. Remove this line")
+
+
+def _refuse_totals(last: Record, rows: list[list[str]]) -> None:
+    """The word alone could be a task, so a number beside it must be the sum of its column."""
+    if len(rows) < 3 or not TOTAL.fullmatch(last.filled[0].strip()):
+        return
+    for position, cell in enumerate(rows[-1]):
+        total = _number(cell)
+        if total and math.isclose(total, sum(_number(row[position]) for row in rows[:-1]), rel_tol=1e-3):
+            raise invalid(f"line {last.line}: this is a row of totals and not a task. Remove this line")
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell.replace(",", ""))
+    except ValueError:
+        return 0

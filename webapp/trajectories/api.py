@@ -9,6 +9,7 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import generics, mixins, serializers
 from rest_framework.decorators import action
+from rest_framework.pagination import Cursor
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -16,6 +17,7 @@ from rollouts.errors import InvalidInput
 from rollouts.traces import traces
 from webapp.api.filters import WholeNumber
 from webapp.api.generics import ListWithin
+from webapp.api.paging import Paging
 from webapp.api.serializers import validated
 from webapp.projects.api_base import Records
 from webapp.runs.models import Run
@@ -25,7 +27,6 @@ from webapp.trajectories.groups import with_rewards
 from webapp.trajectories.models import Group, Rollout
 from webapp.trajectories.search import curve
 from webapp.trajectories.search.filters import SPLITS, AllRolloutFilters, RolloutFilters
-from webapp.trajectories.search.paging import SearchPaging
 from webapp.trajectories.search.query import Search
 from webapp.trajectories.serializers import ONLY_IN_DETAIL, ROLLOUTS
 from webapp.trajectories.stored_calls import calls_of
@@ -59,6 +60,23 @@ class ExportOptions(serializers.Serializer[Any]):
         "^(jsonl|csv)\\Z", default="jsonl", error_messages={"invalid": "Give jsonl or csv."}
     )
     calls = serializers.BooleanField(default=False, help_text="Adds each call's tokens to JSONL.")
+
+
+class SearchPaging(Paging):
+    """The same cursors, but a page ends where its search did, which may be short of a full one."""
+
+    def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any]:
+        self.base_url, cursor = request.build_absolute_uri(), self.decode_cursor(request)
+        self._found = Search(request.query_params, view.kwargs.get("pk")).find(
+            self.get_page_size(request) or 1,
+            int(cursor.position) if cursor and cursor.position else None,
+            newest_first=view.ordering == ["-id"],
+        )
+        return list(queryset.filter(pk__in=self._found.ids).order_by(*view.ordering))
+
+    def get_next_link(self) -> str | None:
+        after = self._found.next
+        return None if after is None else self.encode_cursor(Cursor(offset=0, reverse=False, position=after))
 
 
 class Rollouts(mixins.ListModelMixin, Records):

@@ -9,8 +9,8 @@ from rollouts.errors import InvalidInput
 from rollouts.types import Group, Rollout
 from tests.upstream.environments import free_port
 from webapp.broker import broker_client
-from webapp.execution.environment import job_variables
 from webapp.execution.postgres.remote import CollectorStore
+from webapp.execution.supervisor import job_variables
 from webapp.execution.sweeper import sweep
 from webapp.execution.worker_report import announce
 from webapp.jobs.database_thread import database_thread
