@@ -38,12 +38,6 @@ class ApiTokenAdmin(SecretAdmin):
     search_fields = ["name", "user__username"]
 
 
-@admin.register(SignInLink)
-class SignInLinkAdmin(SecretAdmin):
-    list_display = ["id", "user", "expires_at"]
-    list_filter = ["expires_at"]
-
-
 @admin.register(FailedSignIn)
 class FailedSignInAdmin(SecretAdmin):
     """Deleting these lets their address try again at once."""
@@ -51,3 +45,8 @@ class FailedSignInAdmin(SecretAdmin):
     list_display = ["address", "created_at"]
     list_select_related = []
     search_fields = ["address"]
+
+
+admin.site.register(
+    SignInLink, SecretAdmin, list_display=["id", "user", "expires_at"], list_filter=["expires_at"]
+)

@@ -24,7 +24,4 @@ class LaunchKeyAdmin(EvidenceAdmin):
     search_fields = ["key", "run__name"]
 
 
-@admin.register(Bookmark)
-class BookmarkAdmin(EvidenceAdmin):
-    list_display = ["run", "seq"]
-    search_fields = ["run__name"]
+admin.site.register(Bookmark, EvidenceAdmin, list_display=["run", "seq"], search_fields=["run__name"])

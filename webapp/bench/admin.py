@@ -25,7 +25,6 @@ class RescoredGroupAdmin(EvidenceAdmin):
     list_filter = ["change", "held_out"]
 
 
-@admin.register(Fork)
-class ForkAdmin(EvidenceAdmin):
-    list_display = ["id", "run", "checkpoint"]
-    search_fields = ["run__name"]
+admin.site.register(
+    Fork, EvidenceAdmin, list_display=["id", "run", "checkpoint"], search_fields=["run__name"]
+)

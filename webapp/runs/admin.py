@@ -30,22 +30,12 @@ class PartAdmin(RunRecordAdmin):
     list_display = ["__str__", "run", "run_attempt", "status", "worker", "created_at"]
 
 
-@admin.register(models.Handover)
-class HandoverAdmin(RunRecordAdmin):
-    list_display = ["run", "attempt", "evaluation_due"]
-
-
 @admin.register(models.Step)
 class StepAdmin(RunRecordAdmin):
     list_display = ["__str__", "run", "attempt", "reward", "created_at"]
 
     def reward(self, step: models.Step) -> str:
         return number(step.metrics.get("reward_mean"))
-
-
-@admin.register(models.Evaluation)
-class EvaluationAdmin(RunRecordAdmin):
-    list_display = ["__str__", "run", "tasks", "reward_mean", "created_at"]
 
 
 @admin.register(models.Checkpoint)
@@ -65,3 +55,9 @@ class ExportAdmin(EvidenceAdmin):
     list_select_related = ["checkpoint__run"]
     list_filter = ["status", "format"]
     search_fields = ["checkpoint__run__name", "error"]
+
+
+admin.site.register(models.Handover, RunRecordAdmin, list_display=["run", "attempt", "evaluation_due"])
+admin.site.register(
+    models.Evaluation, RunRecordAdmin, list_display=["__str__", "run", "tasks", "reward_mean", "created_at"]
+)

@@ -171,11 +171,5 @@ class TranscriptAdmin(TextAdmin):
         return Truncator(transcript.text[:200]).chars(120)
 
 
-@admin.register(Vocabulary)
-class VocabularyAdmin(EvidenceAdmin):
-    hidden = ("pieces", "ends")
-
-
-@admin.register(RunVocabulary)
-class RunVocabularyAdmin(EvidenceAdmin):
-    list_display = ["__str__", "run"]
+admin.site.register(Vocabulary, EvidenceAdmin, hidden=("pieces", "ends"))
+admin.site.register(RunVocabulary, EvidenceAdmin, list_display=["__str__", "run"])
