@@ -1,8 +1,7 @@
 from django.urls import path
 
 from webapp.api.generics import routes_of
-from webapp.environments.api import data as data_api
-from webapp.environments.api import records as records_api
+from webapp.environments import api as rest
 from webapp.environments.views import data, records
 
 pages = [
@@ -28,17 +27,17 @@ pages = [
 api = [
     *routes_of(
         {
-            "datasets": records_api.Datasets,
-            "environments": records_api.Environments,
-            "connection-tests": records_api.ConnectionTests,
-            "hub-imports": data_api.HubImports,
-            "prompt-previews": data_api.PromptPreviews,
+            "datasets": rest.Datasets,
+            "environments": rest.Environments,
+            "connection-tests": rest.ConnectionTests,
+            "hub-imports": rest.HubImports,
+            "prompt-previews": rest.PromptPreviews,
         }
     ),
-    path("datasets/<int:pk>/rows/", records_api.Rows.as_view(), name="dataset-rows"),
-    path("environments/<int:pk>/revisions/", records_api.Revisions.as_view(), name="environment-revisions"),
-    path("datasets/<int:pk>/duplicates/", data_api.DatasetActions.as_view({"get": "duplicates"})),
-    path("datasets/<int:pk>/deduplicate/", data_api.DatasetActions.as_view({"post": "deduplicate"})),
-    path("datasets/<int:pk>/split/", data_api.DatasetActions.as_view({"post": "split"})),
-    path("environments/<int:pk>/data-check/", data_api.DataChecks.as_view({"get": "retrieve"})),
+    path("datasets/<int:pk>/rows/", rest.Rows.as_view(), name="dataset-rows"),
+    path("environments/<int:pk>/revisions/", rest.Revisions.as_view(), name="environment-revisions"),
+    path("datasets/<int:pk>/duplicates/", rest.DatasetActions.as_view({"get": "duplicates"})),
+    path("datasets/<int:pk>/deduplicate/", rest.DatasetActions.as_view({"post": "deduplicate"})),
+    path("datasets/<int:pk>/split/", rest.DatasetActions.as_view({"post": "split"})),
+    path("environments/<int:pk>/data-check/", rest.DataChecks.as_view({"get": "retrieve"})),
 ]

@@ -15,7 +15,7 @@ from webapp.environments.fingerprints import asked_columns
 from webapp.environments.hub.imports import default_import_name, start_hub_import
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.plain_form import PlainForm, checked
-from webapp.environments.serializers.data import (
+from webapp.environments.serializers import (
     ComparisonSerializer,
     NewHubImportSerializer,
     NewSplitSerializer,

@@ -1,0 +1,194 @@
+from dataclasses import replace
+from typing import Any
+
+from django.db import transaction
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins
+from rest_framework.parsers import MultiPartParser
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from rollouts.errors import InvalidInput
+from webapp.api.filters import ProjectRecordFilters
+from webapp.api.generics import ListWithin
+from webapp.api.serializers import validated
+from webapp.environments import serializers, services
+from webapp.environments.duplicates import Duplicates, check_data
+from webapp.environments.hub.imports import start_hub_import
+from webapp.environments.models import (
+    ConnectionTest,
+    Dataset,
+    Environment,
+    HubImport,
+    PromptPreview,
+    Revision,
+    Task,
+)
+from webapp.environments.subsets import copy_without, split_dataset
+from webapp.launching.previews import start_preview
+from webapp.projects.api_base import Records
+
+
+class Datasets(mixins.ListModelMixin, Records):
+    """Tables that were uploaded, or that a provider gave to a run. They never change."""
+
+    queryset = Dataset.objects.all()
+    serializer_class = serializers.DatasetSerializer
+    filterset_class = ProjectRecordFilters
+    parser_classes = [MultiPartParser]
+
+    @extend_schema(request=serializers.UploadSerializer, responses={201: serializers.DatasetSerializer})
+    def create(self, request: Request) -> Response:
+        body = self.body(serializers.UploadSerializer)
+        dataset = services.create_dataset(**body, filename=body["file"].name, user=self.user)
+        return Response(serializers.DatasetSerializer(dataset).data, 201)
+
+
+class Rows(ListWithin):
+    """A dataset's rows, in the order of its file."""
+
+    queryset = Task.objects.all()
+    serializer_class = serializers.RowSerializer
+    parent, parent_lookup, ordering = Dataset, "dataset", ["index"]
+
+
+class Environments(mixins.ListModelMixin, Records):
+    """Datasets, a prompt, a provider and rewards."""
+
+    queryset = Environment.objects.select_related("current").prefetch_related("secrets")
+    serializer_class = serializers.EnvironmentSerializer
+    filterset_class = ProjectRecordFilters
+
+    @extend_schema(responses={201: serializers.EnvironmentSerializer})
+    def create(self, request: Request) -> Response:
+        body = self.body(serializers.EnvironmentSerializer)
+        created = services.create_environment(
+            _changed(services.Draft(name=""), body), user=self.user, project=body.get("project")
+        )
+        return Response(serializers.EnvironmentSerializer(created).data, 201)
+
+    def update(self, request: Request, pk: int) -> Response:
+        """Makes a new revision, in which whatever is left out takes its default. Secrets stay."""
+        return self._revise(
+            self.get_object(), services.Draft(name=""), self.body(serializers.EnvironmentSerializer)
+        )
+
+    @transaction.atomic
+    def partial_update(self, request: Request, pk: int) -> Response:
+        """Makes a new revision, in which each top-level field that is given is replaced whole."""
+        # Locked before it is read, so that two patches at once both take effect.
+        environment = Environment.objects.select_for_update().get(pk=self.get_object().pk)
+        return self._revise(
+            environment,
+            services.draft_of(environment),
+            self.body(serializers.EnvironmentSerializer, partial=True),
+        )
+
+    def _revise(self, environment: Environment, base: services.Draft, body: dict[str, Any]) -> Response:
+        if body.get("project") and body["project"].pk != environment.project_id:
+            raise InvalidInput({"project": "An environment cannot move to another project."})
+        revised = services.revise_environment(environment, _changed(base, body), user=self.user)
+        return Response(serializers.EnvironmentSerializer(revised).data)
+
+
+class ConnectionTests(Records):
+    """Jobs that open an environment without a model. They are kept for a day."""
+
+    queryset = ConnectionTest.objects.all()
+    serializer_class = serializers.ConnectionTestSerializer
+
+    @extend_schema(
+        request=serializers.NewConnectionTestSerializer, responses={201: serializers.ConnectionTestSerializer}
+    )
+    def create(self, request: Request) -> Response:
+        """Queues a test of a saved environment, or of settings that are not saved. Poll it for the result."""
+        body = self.body(serializers.NewConnectionTestSerializer)
+        environment = body.get("environment")
+        draft = _changed(services.draft_of(environment) if environment else services.Draft(name=""), body)
+        test = services.start_connection_test(
+            draft, environment=environment, user=self.user, project=body.get("project")
+        )
+        return Response(serializers.ConnectionTestSerializer(test).data, 201)
+
+
+def _changed(base: services.Draft, body: dict[str, Any]) -> services.Draft:
+    content = body.get("current", {})
+    own = {name: body[name] for name in ("name", "secrets") if name in body}
+    return replace(base, **own, **{**content, "spec": {**base.spec, **content.get("spec", {})}})
+
+
+class Revisions(ListWithin):
+    """An environment's revisions, oldest first."""
+
+    queryset = Revision.objects.all()
+    serializer_class = serializers.RevisionSerializer
+    parent, parent_lookup, ordering = Environment, "environment", ["number"]
+
+
+class DatasetActions(Records):
+    """Apart from `Datasets`, whose bodies are uploads and not JSON."""
+
+    queryset = Dataset.objects.all()
+
+    @extend_schema(parameters=[serializers.RepeatsQuerySerializer], responses=serializers.RepeatsSerializer)
+    def duplicates(self, request: Request, pk: int) -> Response:
+        """The tasks that it repeats, or that another dataset has too."""
+        query = validated(serializers.RepeatsQuerySerializer, request.query_params)
+        offset = query.pop("offset")
+        duplicates = Duplicates(self.get_object(), **query)
+        return Response(serializers.RepeatsSerializer(duplicates, context={"offset": offset}).data)
+
+    @extend_schema(request=serializers.ComparisonSerializer, responses={201: serializers.DatasetSerializer})
+    def deduplicate(self, request: Request, pk: int) -> Response:
+        """Makes a copy without the rows that repeat an earlier one, or that another dataset has too."""
+        duplicates = Duplicates(self.get_object(), **self.body(serializers.ComparisonSerializer))
+        return Response(serializers.DatasetSerializer(copy_without(duplicates, user=self.user)).data, 201)
+
+    @extend_schema(request=serializers.NewSplitSerializer, responses={201: serializers.SplitSerializer})
+    def split(self, request: Request, pk: int) -> Response:
+        """Makes a training and a held-out dataset. Duplicates stay on one side."""
+        training = split_dataset(
+            self.get_object(), **self.body(serializers.NewSplitSerializer), user=self.user
+        )
+        return Response(serializers.SplitSerializer(training).data, 201)
+
+
+class DataChecks(Records):
+    queryset = Environment.objects.select_related("current__dataset", "current__eval_dataset")
+    serializer_class = serializers.DataCheckSerializer
+
+    def retrieve(self, request: Request, pk: int) -> Response:
+        """Duplicates in its datasets and overlap between them, by the columns that its prompt reads."""
+        return Response(serializers.DataCheckSerializer(check_data(self.get_object().revision)).data)
+
+
+class HubImports(mixins.ListModelMixin, Records):
+    """Jobs that make a dataset of one split of a Hugging Face dataset."""
+
+    queryset = HubImport.objects.all()
+    serializer_class = serializers.HubImportSerializer
+    filterset_class = ProjectRecordFilters
+
+    @extend_schema(
+        request=serializers.NewHubImportSerializer, responses={201: serializers.HubImportSerializer}
+    )
+    def create(self, request: Request) -> Response:
+        """Queues an import. Poll it until it has ended, and then read `dataset`."""
+        job = start_hub_import(**self.body(serializers.NewHubImportSerializer), user=self.user)
+        return Response(serializers.HubImportSerializer(job).data, 201)
+
+
+class PromptPreviews(Records):
+    """Jobs that render an environment's prompts through a model's chat template, and count their tokens."""
+
+    queryset = PromptPreview.objects.select_related("revision")
+    serializer_class = serializers.PromptPreviewSerializer
+
+    @extend_schema(
+        request=serializers.NewPromptPreviewSerializer, responses={201: serializers.PromptPreviewSerializer}
+    )
+    def create(self, request: Request) -> Response:
+        """Queues a preview of the newest revision. Poll it for the result."""
+        body = self.body(serializers.NewPromptPreviewSerializer)
+        preview = start_preview(body.pop("environment").revision, **body, user=self.user)
+        return Response(serializers.PromptPreviewSerializer(preview).data, 201)
