@@ -1,10 +1,6 @@
 """Tokens and sign-in links. Whoever can read the home can reach its database, so these need no login."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-from django.db import Error as DatabaseError
 
 from rollouts.errors import CoppiceError
 from webapp.local.address import public_url
@@ -12,17 +8,8 @@ from webapp.local.database import open_database
 from webapp.local.locks import running_url
 
 
-@contextmanager
-def _database(home: Path) -> Iterator[None]:
-    with open_database(home):
-        try:
-            yield
-        except DatabaseError as error:
-            raise CoppiceError(f"The database does not answer: {error}") from error
-
-
 def new_owner_token(home: Path, name: str = "coppice token", days: int | None = None) -> str:
-    with _database(home):
+    with open_database(home):
         from webapp.accounts.services import TOKEN_DAYS, create_token, instance_owner
 
         return create_token(instance_owner(), name, TOKEN_DAYS if days is None else days)[1]
@@ -31,7 +18,7 @@ def new_owner_token(home: Path, name: str = "coppice token", days: int | None = 
 def new_sign_in_link(home: Path, username: str | None) -> str:
     if not (url := public_url() or running_url(home)):
         raise CoppiceError(f"No instance is up in {home}. `coppice up` starts one, and prints a link.")
-    with _database(home):
+    with open_database(home):
         from webapp.accounts.models import User
         from webapp.accounts.services import create_sign_in_path, instance_owner
         from webapp.fields import storable

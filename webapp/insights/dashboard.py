@@ -62,9 +62,7 @@ def page_of(run: Run, *, everything: bool = False) -> dict[str, Any]:
 
 def health_of(run: Run) -> dict[str, Any]:
     findings = list(Finding.objects.filter(run=run).order_by("-active", "id"))
-    answers = answers_of(run, findings)
-    questions = {"moving": answers.moving, "learning": answers.learning, "correct": answers.correct}
-    return {"answers": questions, "findings": findings}
+    return {"answers": vars(answers_of(run, findings)), "findings": findings}
 
 
 def snapshot(run: Run) -> dict[str, Any]:

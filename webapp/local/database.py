@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import django
@@ -40,12 +40,12 @@ def migrate() -> None:
 @contextmanager
 def open_database(home: Path) -> Iterator[None]:
     """The running instance's database, or else the home's own, started for as long as this lasts."""
-    with home_in_use(home, unless_running=True) as lock:
-        if lock is None:
-            set_up_django(home)
-            yield
-            return
-        with running_services(home) as services:
-            set_up_django(home, services)
+    with home_in_use(home, unless_running=True) as lock, ExitStack() as started:
+        services = None if lock is None else started.enter_context(running_services(home))
+        set_up_django(home, services)
+        if services:
             migrate()
+        try:
             yield
+        except DatabaseError as error:
+            raise CoppiceError(f"The database does not answer: {error}") from error

@@ -9,8 +9,7 @@ def create_own_token(
     user: User, name: str, days: int = services.TOKEN_DAYS, *, parent: ApiToken | None = None
 ) -> tuple[ApiToken, str]:
     token, secret = services.create_token(user, name, days, parent=parent)
-    audit.note("create", token)
-    return token, secret
+    return audit.note("create", token), secret
 
 
 def revoke_token(user: User, token_id: int) -> bool:

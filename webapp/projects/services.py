@@ -48,8 +48,7 @@ def create_project(name: str, *, user: User) -> Project:
     check_may_create(user)
     project = _named(Project(), name)
     Membership.objects.create(project=project, user=user, role=Role.OWNER)
-    audit.note("create", project)
-    return project
+    return audit.note("create", project)
 
 
 @transaction.atomic
@@ -58,8 +57,7 @@ def rename_project(project: Project, name: str) -> Project:
         return project
     if before == DEFAULT_NAME:
         raise InvalidInput({"name": "The default project keeps its name."})
-    audit.note("change", _named(project, name), f"It was named {before}.")
-    return project
+    return audit.note("change", _named(project, name), f"It was named {before}.")
 
 
 def _named(project: Project, name: str) -> Project:

@@ -65,16 +65,13 @@ class Feed:
             wanted = _events_after(self._run_id, self._last_seq) if self._recent else _newest(self._run_id)
             if events := await self._read(wanted):
                 self._recent += events
-                self._advance(events[-1].seq)
+                self._last_seq = events[-1].seq
+                self._grown.set()
+                self._grown.clear()
             if len(events) < BATCH:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(POLL_SECONDS):
                         await self._woken.wait()
-
-    def _advance(self, seq: int) -> None:
-        self._last_seq = seq
-        self._grown.set()
-        self._grown.clear()
 
     async def _listen(self) -> None:
         layer: Any = get_channel_layer()

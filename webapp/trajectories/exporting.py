@@ -12,19 +12,14 @@ from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
 from webapp.fields import storable
-from webapp.trajectories.models import Call
+from webapp.trajectories import serializers
+from webapp.trajectories.groups import FIRST_CALLS
 from webapp.trajectories.reading import opening_question
 from webapp.trajectories.search.query import Found, Search
-from webapp.trajectories.serializers import (
-    ROLLOUTS,
-    RolloutDetailSerializer,
-    RolloutSerializer,
-    RolloutTextSerializer,
-)
 
 CONTENT_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv; charset=utf-8"}
 FOUND_AT_ONCE, LOADED_AT_ONCE = 2000, 100
-COLUMNS = [*RolloutSerializer.Meta.fields, "prompt", "completion", "error", "scores"]
+COLUMNS = [*serializers.RolloutSerializer.Meta.fields, "prompt", "completion", "error", "scores"]
 
 
 def export_response(search: Search, name: str, file_format: str, *, calls: bool) -> StreamingHttpResponse:
@@ -54,17 +49,18 @@ def _batches(search: Search, found: Found) -> Iterator[list[int]]:
 
 
 def _jsonl(search: Search, first: Found, calls: bool) -> Iterator[str]:
-    serializer = RolloutDetailSerializer() if calls else RolloutTextSerializer()
-    rollouts = (ROLLOUTS.prefetch_related("calls") if calls else ROLLOUTS).order_by("id")
+    serializer = serializers.RolloutDetailSerializer() if calls else serializers.RolloutTextSerializer()
+    rollouts = (serializers.ROLLOUTS.prefetch_related("calls") if calls else serializers.ROLLOUTS).order_by(
+        "id"
+    )
     for ids in _batches(search, first):
         records = map(serializer.to_representation, rollouts.filter(pk__in=ids))
         yield "".join(f"{json.dumps(record)}\n" for record in records)
 
 
 def _csv(search: Search, first: Found) -> Iterator[str]:
-    serializer = RolloutTextSerializer()
-    roots = Call.objects.filter(parent=None).only("rollout", "trained", "messages").order_by("index")
-    rollouts = ROLLOUTS.prefetch_related(Prefetch("calls", roots)).order_by("id")
+    serializer = serializers.RolloutTextSerializer()
+    rollouts = serializers.ROLLOUTS.prefetch_related(Prefetch("calls", FIRST_CALLS)).order_by("id")
     yield "\ufeff" + _lines([COLUMNS])  # Without the mark, Excel does not read it as UTF-8.
     for ids in _batches(search, first):
         rows = []

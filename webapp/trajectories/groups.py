@@ -5,6 +5,7 @@ from django.db.models import Aggregate, Avg, Count, Max, Min, OuterRef, Prefetch
 from webapp.trajectories.models import Call, Group, Rollout
 
 BRIEFLY = Rollout.objects.defer("messages", "scores", "info").order_by("index")
+FIRST_CALLS = Call.objects.filter(parent=None).only("rollout", "trained", "messages").order_by("index")
 
 
 def with_rewards(groups: QuerySet[Group]) -> QuerySet[Group]:
@@ -24,9 +25,8 @@ def with_rewards(groups: QuerySet[Group]) -> QuerySet[Group]:
 
 def with_siblings(groups: QuerySet[Group]) -> QuerySet[Group]:
     """A group's heading is read from the calls that begin its first rollout's traces."""
-    roots = Call.objects.filter(parent=None).only("rollout", "trained", "messages").order_by("index")
     opening = Rollout.objects.filter(index=0).only("group", "messages")
     return groups.prefetch_related(
         Prefetch("rollouts", BRIEFLY),
-        Prefetch("rollouts", opening.prefetch_related(Prefetch("calls", roots)), to_attr="opening"),
+        Prefetch("rollouts", opening.prefetch_related(Prefetch("calls", FIRST_CALLS)), to_attr="opening"),
     )

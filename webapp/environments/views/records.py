@@ -175,7 +175,6 @@ def follow_test(request: HttpRequest, pk: int) -> HttpResponse:
 
 def _start_test(request: HttpRequest, start: Callable[[], ConnectionTest]) -> HttpResponse:
     try:
-        test = start()
+        return render_page(request, TEST_PANEL, {"test": start()})
     except InvalidInput as error:  # Part of the test's answer, and no failure of the request.
         return render_page(request, TEST_PANEL, {"problems": error.problems})
-    return render_page(request, TEST_PANEL, {"test": test})
