@@ -4,15 +4,13 @@ from django.contrib import admin
 from django.urls import include, path, re_path
 
 from webapp.accounts import urls as accounts
-from webapp.api.docs import DocsView, SchemaView
-from webapp.api.generics import UnknownRoute
+from webapp.api.generics import DocsView, SchemaView, UnknownRoute
 from webapp.automation import urls as automation
 from webapp.bench import urls as bench
 from webapp.environments import urls as environments
 from webapp.insights import urls as insights
 from webapp.launching import urls as launching
-from webapp.monitoring.health import healthz
-from webapp.monitoring.views import metrics
+from webapp.monitoring.views import healthz, metrics
 from webapp.projects import urls as projects
 from webapp.runs import urls as runs
 from webapp.serving import urls as serving

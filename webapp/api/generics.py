@@ -1,12 +1,15 @@
-"""Generic views for any app's records."""
+"""Generic views for any app's records, and those of the OpenAPI schema and the page that browses it."""
 
 from typing import Any, ClassVar
 
+from django.contrib.auth.views import redirect_to_login
 from django.db.models import Model, QuerySet
 from django.shortcuts import get_object_or_404
+from drf_spectacular.renderers import OpenApiJsonRenderer2, OpenApiYamlRenderer
 from drf_spectacular.utils import extend_schema
+from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerView
 from rest_framework import generics
-from rest_framework.exceptions import NotFound
+from rest_framework.exceptions import NotAuthenticated, NotFound
 from rest_framework.request import Request
 from rest_framework.routers import SimpleRouter
 from rest_framework.views import APIView
@@ -30,6 +33,17 @@ class UnknownRoute(APIView):
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
         raise NotFound("There is no such route. Routes end in a slash, and /api/v1/docs/ lists them.")
+
+
+class SchemaView(SpectacularAPIView):
+    renderer_classes = [OpenApiJsonRenderer2, OpenApiYamlRenderer]
+
+
+class DocsView(SpectacularSwaggerView):
+    def handle_exception(self, error: Exception) -> Any:
+        if isinstance(error, NotAuthenticated) and "text/html" in self.request.headers.get("Accept", ""):
+            return redirect_to_login(self.request.path)
+        return super().handle_exception(error)
 
 
 def routes_of(viewsets: dict[str, type[ViewSetMixin]]) -> list[Any]:

@@ -9,7 +9,7 @@ from webapp.broker import broker_is_up
 from webapp.execution.sweeper import sweep
 from webapp.jobs.timing import LEASE
 from webapp.local.terminal import complain, say
-from webapp.monitoring.health import database_is_up
+from webapp.monitoring.instance import database_is_up
 
 SWEEP_SECONDS = LEASE.total_seconds() / 4
 

@@ -38,6 +38,16 @@ class InstanceCollector(Collector):
         ]
 
 
+def database_is_up() -> bool:
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1")
+    except DatabaseError:
+        connection.close()
+        return False
+    return True
+
+
 def running_runs() -> QuerySet[Any]:
     """Each with `progressed_at`: when it last finished a step, or else when its attempt began."""
     last_step = Step._base_manager.filter(run=OuterRef("pk"), attempt=OuterRef("attempt")).order_by("-step")
