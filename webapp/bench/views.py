@@ -83,16 +83,13 @@ def new_rescore(request: HttpRequest, pk: int) -> HttpResponse:
     run, asked = get_object_or_404(Run, pk=pk), whole_number(request.GET.get("environment"))
     uses = list(run.environments.select_related("revision__environment__current"))
     played = next((use for use in uses if use.revision.environment_id == asked), uses[0])
-    form, status = RescoreForm(request.POST, played), 200
-    if request.method == "POST":
-        try:
+    form = RescoreForm(request.POST, played)
+    if is_sent := request.method == "POST":
+        with problems_to(form.add_problems):
             return redirect("pages:rescore", run.pk, form.start(user_of(request)).pk)
-        except InvalidInput as error:
-            form.add_problems(error.problems)
-            status = 400
     earlier = paged(request, run.rescores.select_related("revision", "played").order_by("-id"))
     context = {"run": run, "uses": uses, "played": played, "form": form, "page": earlier}
-    return render_page(request, "bench/new_rescore.html", context, status=status)
+    return render_page(request, "bench/new_rescore.html", context, status=400 if is_sent else 200)
 
 
 @never_cache

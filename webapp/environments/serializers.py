@@ -18,6 +18,14 @@ LISTED_MATCHES = 100
 INTEGER = {"type": "integer"}
 
 
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties}
+
+
+def _array(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": items}
+
+
 class UploadSerializer(Body):
     name = name_field()
     file = serializers.FileField(allow_empty_file=True, help_text="CSV, TSV, JSONL, JSON, Parquet or Excel.")
@@ -124,15 +132,12 @@ class NewConnectionTestSerializer(WithSpec):
 class ConnectionTestSerializer(serializers.ModelSerializer[ConnectionTest]):
     notices = serializers.ListField(child=serializers.CharField())
     result = json_field(
-        {
-            "type": "object",
-            "properties": {
-                "check": {"type": "string", "description": "What the provider found."},
-                "tasks": {"type": "integer"},
-                "held_out_tasks": {"type": "integer"},
-                "first_prompt": {"type": "array", "items": {"type": "object"}},
-            },
-        },
+        _object(
+            check={"type": "string", "description": "What the provider found."},
+            tasks=INTEGER,
+            held_out_tasks=INTEGER,
+            first_prompt=_array({"type": "object"}),
+        ),
         help_text="Empty until it has succeeded.",
     )
 
@@ -152,14 +157,6 @@ def _columns() -> serializers.ListField:
         default=list,
         help_text="Rows that agree in these are one task. Guessed from their names, unless set.",
     )
-
-
-def _object(**properties: Any) -> dict[str, Any]:
-    return {"type": "object", "properties": properties}
-
-
-def _array(items: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "array", "items": items}
 
 
 class NewHubImportSerializer(Body):

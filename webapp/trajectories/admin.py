@@ -1,4 +1,5 @@
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
@@ -17,37 +18,30 @@ from webapp.trajectories.search.query import Search
 from webapp.trajectories.templatetags.conversations import render_conversation
 
 MATCHES_AT_ONCE = 200
+STOPS = [reason for reason, _ in STOP_REASONS]
+REWARDS: dict[str, dict[str, Any]] = {
+    "Unscored": {"reward__isnull": True},
+    "0 or less": {"reward__lte": 0},
+    "Between 0 and 1": {"reward__gt": 0, "reward__lt": 1},
+    "1 or more": {"reward__gte": 1},
+}
 
 
-def _choices(field: str, choices: list[tuple[str, str]]) -> type[admin.SimpleListFilter]:
-    """Django's own filter would read the whole table for its values."""
+def _choices(field: str, values: Iterable[str]) -> type[admin.SimpleListFilter]:
+    """Django's own filter would read the whole table for its values. A dict gives each its own lookups."""
 
     class Choices(admin.SimpleListFilter):
         title, parameter_name = field.replace("_", " "), field
 
         def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-            return choices
+            return [(value, value) for value in values]
 
         def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+            if isinstance(values, dict):
+                return queryset.filter(**values.get(self.value(), {}))
             return queryset.filter(**{field: self.value()}) if self.value() else queryset
 
     return Choices
-
-
-class RewardFilter(admin.SimpleListFilter):
-    title = parameter_name = "reward"
-    CONDITIONS: ClassVar[dict[str, dict[str, Any]]] = {
-        "Unscored": {"reward__isnull": True},
-        "0 or less": {"reward__lte": 0},
-        "Between 0 and 1": {"reward__gt": 0, "reward__lt": 1},
-        "1 or more": {"reward__gte": 1},
-    }
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(label, label) for label in self.CONDITIONS]
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return queryset.filter(**self.CONDITIONS.get(self.value() or "", {}))
 
 
 class LargeTableAdmin(EvidenceAdmin):
@@ -120,7 +114,7 @@ class RolloutAdmin(ConversationAdmin):
     page = "pages:rollout"
     list_display = ["__str__", "run", "step", "scored", "reply", "advantaged", "stop_reason"]
     list_select_related = ()
-    list_filter = [_choices("stop_reason", STOP_REASONS), RewardFilter, "group__status", "run"]
+    list_filter = [_choices("stop_reason", STOPS), _choices("reward", REWARDS), "group__status", "run"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Rollout]:
         return (
@@ -149,11 +143,7 @@ class RolloutAdmin(ConversationAdmin):
 class CallAdmin(ConversationAdmin):
     list_display = ["__str__", "rollout__run", "parent", "tokens", "finish_reason", "trained"]
     list_select_related = ["rollout__run"]
-    list_filter = [
-        "trained",
-        _choices("finish_reason", [("stop", "stop"), ("length", "length")]),
-        "rollout__run",
-    ]
+    list_filter = ["trained", _choices("finish_reason", ["stop", "length"]), "rollout__run"]
 
     def view_on_site(self, call: Call) -> str:
         return reverse("pages:rollout-tokens", args=[call.rollout_id])

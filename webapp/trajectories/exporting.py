@@ -16,6 +16,7 @@ from webapp.trajectories import serializers
 from webapp.trajectories.groups import FIRST_CALLS
 from webapp.trajectories.reading import opening_question
 from webapp.trajectories.search.query import Found, Search
+from webapp.trajectories.serializers import ROLLOUTS
 
 CONTENT_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv; charset=utf-8"}
 FOUND_AT_ONCE, LOADED_AT_ONCE = 2000, 100
@@ -50,9 +51,7 @@ def _batches(search: Search, found: Found) -> Iterator[list[int]]:
 
 def _jsonl(search: Search, first: Found, calls: bool) -> Iterator[str]:
     serializer = serializers.RolloutDetailSerializer() if calls else serializers.RolloutTextSerializer()
-    rollouts = (serializers.ROLLOUTS.prefetch_related("calls") if calls else serializers.ROLLOUTS).order_by(
-        "id"
-    )
+    rollouts = (ROLLOUTS.prefetch_related("calls") if calls else ROLLOUTS).order_by("id")
     for ids in _batches(search, first):
         records = map(serializer.to_representation, rollouts.filter(pk__in=ids))
         yield "".join(f"{json.dumps(record)}\n" for record in records)
@@ -60,7 +59,7 @@ def _jsonl(search: Search, first: Found, calls: bool) -> Iterator[str]:
 
 def _csv(search: Search, first: Found) -> Iterator[str]:
     serializer = serializers.RolloutTextSerializer()
-    rollouts = serializers.ROLLOUTS.prefetch_related(Prefetch("calls", FIRST_CALLS)).order_by("id")
+    rollouts = ROLLOUTS.prefetch_related(Prefetch("calls", FIRST_CALLS)).order_by("id")
     yield "\ufeff" + _lines([COLUMNS])  # Without the mark, Excel does not read it as UTF-8.
     for ids in _batches(search, first):
         rows = []
