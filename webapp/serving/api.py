@@ -1,11 +1,19 @@
+from typing import Any
+
 import django_filters
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404
 from django.urls import reverse
+from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import mixins, serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
+from rollouts.gateway.refusals import Refusal
+from webapp.api.downloads import AnyAccept
 from webapp.api.filters import WholeNumber
 from webapp.api.serializers import JOB_FIELDS, Body
 from webapp.jobs.models import Status
@@ -14,6 +22,7 @@ from webapp.runs.api import FORBIDDEN_BY_STATUS
 from webapp.runs.models import Checkpoint
 from webapp.serving import services
 from webapp.serving.models import Endpoint
+from webapp.serving.relay import ask
 
 
 class NewEndpointSerializer(Body):
@@ -61,3 +70,38 @@ class Endpoints(mixins.ListModelMixin, Records):
     def stop(self, request: Request, pk: int) -> Response:
         """Frees its device."""
         return Response(self.get_serializer(services.stop_endpoint(self.get_object())).data)
+
+
+class OpenAiView(APIView):
+    # An endpoint's own routes, which answer and refuse as OpenAI's do. A docstring would show in the schema.
+    content_negotiation_class = AnyAccept
+
+    def handle_exception(self, error: Exception) -> Response:
+        if isinstance(error, Refusal):
+            response, message, code = Response(status=error.status), error.message, error.code
+        else:
+            response, code = super().handle_exception(error), None
+            [first, *_] = response.data.values()
+            message = str(first[0] if isinstance(first, list) else first)
+        kind = "server_error" if response.status_code >= 500 else "invalid_request_error"
+        response.data = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        return response
+
+
+class Generate(OpenAiView):
+    route = ""
+
+    @extend_schema(request=OpenApiTypes.OBJECT, responses=OpenApiTypes.OBJECT)
+    def post(self, request: Request, pk: int) -> HttpResponse:
+        """As in OpenAI's API. The model `base` is the one that the run began with; any other is the checkpoint."""
+        status, content_type, text = ask(get_object_or_404(Endpoint, pk=pk), self.route, dict(request.data))
+        return HttpResponse(text, content_type, status)
+
+
+class Models(OpenAiView):
+    @extend_schema(responses=OpenApiTypes.OBJECT)
+    def get(self, request: Request, pk: int) -> Response:
+        """`trained` and `base`."""
+        created = int(get_object_or_404(Endpoint, pk=pk).created_at.timestamp())
+        shared: dict[str, Any] = {"object": "model", "created": created, "owned_by": "coppice"}
+        return Response({"object": "list", "data": [{"id": name, **shared} for name in ("trained", "base")]})
