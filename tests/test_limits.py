@@ -14,7 +14,7 @@ from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging
 from webapp.execution.kinds import hub_import
 from webapp.launching import run_files
-from webapp.run_files import mix, secrets, yaml_file
+from webapp.run_files import run_file, secrets, yaml_file
 from webapp.runs import consumers, feed
 from webapp.tables import parquet_process, table, workbook
 
@@ -71,7 +71,7 @@ def test_the_page_states_the_limits_of_the_code():
         "`sampling.max_tokens`": maximum(Sampling, "max_tokens"),
         "`lora.rank`": maximum(LoraConfig, "rank"),
         "`eval.samples`": maximum(EvalSettings, "samples"),
-        "Environments in a run": [mix.MAX_ENVIRONMENTS],
+        "Environments in a run": [run_file.MAX_ENVIRONMENTS],
         "Recent events kept in memory for a run": [feed.RECENT],
         "A viewer's pause in reading": [consumers.MAX_SEND_SECONDS],
     }
