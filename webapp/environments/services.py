@@ -132,11 +132,12 @@ def revise_environment(environment: Environment, draft: Draft, *, user: User) ->
             environment=environment, number=number, created_by=user, **content
         )
         audit.note("create", environment.current)
-    secrets = draft.sealed_secrets(environment)
-    environment.secrets.all().delete()
-    Secret.objects.bulk_create(
-        Secret(environment=environment, name=name, sealed=sealed) for name, sealed in secrets.items()
-    )
+    if draft.secrets:
+        secrets = draft.sealed_secrets(environment)
+        environment.secrets.all().delete()
+        Secret.objects.bulk_create(
+            Secret(environment=environment, name=name, sealed=sealed) for name, sealed in secrets.items()
+        )
     if (name := checked_name(draft.name)) != environment.name:
         before, environment.name = environment.name, name
         audit.note("change", environment, f"It was named {before}.")
