@@ -135,7 +135,8 @@ class Coordinator:
                 self._rendezvous.conclude(loss)
             else:
                 await asyncio.sleep(POLL_SECONDS)
-        await asyncio.to_thread(self._node.close)  # Which ends any wait for them.
+        # Which ends any wait for them. Not awaited: one that is stuck in a collective may be slow to die.
+        self._start(asyncio.to_thread(self._node.close))
         if self._ranks:
             with contextlib.suppress(TimeoutError, RuntimeError):
                 await asyncio.wait_for(asyncio.to_thread(self._ranks.abort), CLOSE_SECONDS)

@@ -1,4 +1,4 @@
-"""The ranks that one worker runs besides the leader. torch's elastic launcher starts, watches and ends them."""
+"""The ranks that one worker runs besides the leader. torch's elastic launcher starts and ends them."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
 
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
@@ -33,25 +32,20 @@ class Node(SubprocessContext):
         arguments = {place: (*command, rank) for place, rank in enumerate(self._ranks)}
         variables: dict[int, dict[str, str]] = {place: {} for place in arguments}
         super().__init__("learner", sys.executable, arguments, variables, DefaultLogsSpecs(os.devnull))
-        self._turn = threading.RLock()
+        self._turn = threading.Lock()
 
     async def launch(self) -> None:
         # On the main thread it would take SIGTERM over, which is how a job is asked to save and pause.
         await despite_cancellation(asyncio.to_thread(self.start))
 
     async def loss(self) -> ProcessLost | None:
-        """How the first process ended, if one has. The others are then ended too."""
-
-        def look() -> Any:
-            with self._turn:
-                return self.wait(0)
-
-        if not ((result := await asyncio.to_thread(look)) and result.failures):
-            return None
-        place, failure = next(iter(result.failures.items()))
-        return ProcessLost(
-            f"{process_name(self._ranks[place], self._learner)} {describe_exit(failure.exitcode)}."
-        )
+        """How a process has ended, if one has."""
+        # Not `wait`, which first waits for the others' end. By then a broken connection has been given the blame.
+        for place, handler in self.subprocess_handlers.items():
+            if (code := handler.proc.poll()) is not None:
+                name = process_name(self._ranks[place], self._learner)
+                return ProcessLost(f"{name} {describe_exit(code)}.")
+        return None
 
     def close(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
         """Returns once their devices are free. They ignore gentler signals."""
