@@ -102,7 +102,8 @@ class ManagedProcess:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+            # It shows as a zombie while its other threads still hold its memory and its ports.
+            self._process.wait(KILL_SECONDS if is_gone else 0)
         return is_gone
 
 
