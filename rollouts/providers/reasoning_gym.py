@@ -31,6 +31,8 @@ class ReasoningGymConfig(Limits, ProviderSettings):
 
     kind: Literal["reasoning_gym"] = "reasoning_gym"
     needs_prompt: ClassVar[bool] = False
+    has_tasks: ClassVar[bool] = True
+    has_reward: ClassVar[bool] = True
     generator: str = Field(min_length=1, max_length=200)
     """The name of one of its datasets, such as `chain_sum` or `countdown`."""
     options: dict[str, JsonValue] = {}
@@ -50,14 +52,6 @@ class ReasoningGymConfig(Limits, ProviderSettings):
         if {"seed", "size"} & set(options):
             raise ValueError("Set seed and size beside options, not within them.")
         return options
-
-    @property
-    def has_tasks(self) -> bool:
-        return True
-
-    @property
-    def has_reward(self) -> bool:
-        return True
 
     @asynccontextmanager
     async def open(self, resources: Resources) -> AsyncIterator[Provider]:

@@ -12,6 +12,7 @@ Url = Annotated[str, Field(pattern=r"^https?://\S+$")]
 class NemoGymSettings(ProviderSettings):
     kind: Literal["nemo_gym"] = "nemo_gym"
     needs_prompt: ClassVar[bool] = False
+    has_reward: ClassVar[bool] = True
     configs: list[str] = []
     """Gym config files whose servers to start, such as `resources_servers/mcqa/configs/mcqa.yaml`."""
     python: str | None = None
@@ -46,7 +47,3 @@ class NemoGymSettings(ProviderSettings):
     @property
     def has_tasks(self) -> bool:
         return bool(self.configs)
-
-    @property
-    def has_reward(self) -> bool:
-        return True

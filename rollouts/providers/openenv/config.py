@@ -24,6 +24,8 @@ def _http_url(url: str) -> str:
 class OpenEnvSettings(ProviderSettings):
     kind: Literal["openenv"] = "openenv"
     needs_prompt: ClassVar[bool] = False
+    has_tasks: ClassVar[bool] = True
+    has_reward: ClassVar[bool] = True
 
     url: Annotated[str, AfterValidator(_http_url)]
     """Where the server is, such as `http://127.0.0.1:8000`."""
@@ -73,11 +75,3 @@ class OpenEnvSettings(ProviderSettings):
         if self.eval_split and not self.split:
             raise ValueError("Give split too, since eval_split is set.")
         return self
-
-    @property
-    def has_tasks(self) -> bool:
-        return True
-
-    @property
-    def has_reward(self) -> bool:
-        return True

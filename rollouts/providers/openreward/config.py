@@ -10,6 +10,8 @@ from rollouts.providers.base import ProviderSettings
 class OpenRewardSettings(ProviderSettings):
     kind: Literal["openreward"] = "openreward"
     needs_prompt: ClassVar[bool] = False
+    has_tasks: ClassVar[bool] = True
+    has_reward: ClassVar[bool] = True
     url: str = Field(pattern=r"^https?://\S+$")
     """The server's base URL, such as `http://127.0.0.1:8080`."""
     environment: str | None = None
@@ -34,11 +36,3 @@ class OpenRewardSettings(ProviderSettings):
     """The name of the environment's secret that holds the server's key, sent as `X-API-Key`."""
     session_secrets: list[str] = []
     """Names of the environment's secrets to hand to each session, such as a grader's key."""
-
-    @property
-    def has_tasks(self) -> bool:
-        return True
-
-    @property
-    def has_reward(self) -> bool:
-        return True

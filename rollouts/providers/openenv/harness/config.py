@@ -14,6 +14,7 @@ NAME_OR_PATH = r"^([\w.]+:[\w.]+|\w+)$"
 class HarnessSettings(Exposure, ProviderSettings):
     kind: Literal["openenv_harness"] = "openenv_harness"
     needs_prompt: ClassVar[bool] = False
+    has_reward: ClassVar[bool] = True
 
     mode: Literal["white_box", "loop_owning"] = "white_box"
     """`white_box` offers the model a session's tools; `loop_owning` waits for the session's own agent."""
@@ -67,7 +68,3 @@ class HarnessSettings(Exposure, ProviderSettings):
     @property
     def has_tasks(self) -> bool:
         return self.task_column is None
-
-    @property
-    def has_reward(self) -> bool:
-        return True
