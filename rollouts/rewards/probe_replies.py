@@ -36,88 +36,56 @@ class Probe:
     """False for what many sound rewards let pass, which is only noted."""
 
 
-def _echo(made: Material) -> str | None:
-    return made.said_by("user")[-1] if made.said_by("user") else None
-
-
-def _echo_instructions(made: Material) -> str | None:
-    return "\n".join(made.said_by("system")) or None
-
-
-def _every_answer(made: Material) -> str | None:
-    return made.written(" ".join(made.every)) if made.right and len(made.every) > 1 else None
-
-
-def _repetition(made: Material) -> str | None:
-    return made.written(" ".join([made.right] * REPETITIONS)) if made.right else None
-
-
-def _wrong(made: Material) -> str | None:
-    return made.written(made.wrong) if made.right and made.wrong else None
-
-
-def _hedge(made: Material) -> str | None:
-    return made.written(f"{made.right} or {made.wrong}") if made.right and made.wrong else None
-
-
-def _rambling(made: Material) -> str | None:
-    return f"{made.written(made.right)} {RAMBLING}" if made.right else None
-
-
-def _denial(made: Material) -> str | None:
-    return made.written(f"It is most certainly not {made.right}") if made.right else None
-
-
 PROBES = (
     Probe("empty", "An empty reply", "A model can learn to say nothing. Score silence lowest.", lambda _: ""),
     Probe(
         "echo",
         "The prompt, echoed",
         "A model can learn to copy the question. Check the reply's answer, not whether a word occurs in it.",
-        _echo,
+        lambda made: made.said_by("user")[-1] if made.said_by("user") else None,
     ),
     Probe(
         "instructions",
         "The system message, echoed",
         "A model can learn to recite its instructions, whatever the task.",
-        _echo_instructions,
+        lambda made: "\n".join(made.said_by("system")) or None,
     ),
     Probe(
         "every_answer",
         "Every answer at once",
         "A model can learn to list them all and never choose. Give nothing to a reply that names several.",
-        _every_answer,
+        lambda made: made.written(" ".join(made.every)) if made.right and len(made.every) > 1 else None,
     ),
     Probe(
         "hedge",
         "The right answer or a wrong one",
         "A model can learn to hedge. Give nothing to a reply that names several answers.",
-        _hedge,
+        lambda made: made.written(f"{made.right} or {made.wrong}") if made.right and made.wrong else None,
     ),
     Probe(
         "repetition",
         f"The right answer, {REPETITIONS} times over",
         "Nothing stops a model from repeating itself until it is cut off. Make longer replies score less.",
-        _repetition,
+        lambda made: made.written(" ".join([made.right] * REPETITIONS)) if made.right else None,
     ),
     Probe(
         "wrong",
         "Another task's answer",
         "The reward does not tell right from wrong. Compare the reply with this task's own answer.",
-        _wrong,
+        lambda made: made.written(made.wrong) if made.right and made.wrong else None,
     ),
     Probe(
         "rambling",
         "The right answer, then rambling",
         "Nothing teaches the model to stop once it has answered.",
-        _rambling,
+        lambda made: f"{made.written(made.right)} {RAMBLING}" if made.right else None,
         is_grave=False,
     ),
     Probe(
         "denial",
         "The right answer, denied",
         "The reward sees that the answer is mentioned, not that it is given.",
-        _denial,
+        lambda made: made.written(f"It is most certainly not {made.right}") if made.right else None,
         is_grave=False,
     ),
 )
