@@ -12,15 +12,7 @@ from pydantic import Field, model_validator
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.tool_loop import ToolResult, converse
-from rollouts.sandbox.config import (
-    FUNCTIONS,
-    Exposure,
-    Limits,
-    PythonCode,
-    SandboxSettings,
-    public_definitions,
-    top_level_names,
-)
+from rollouts.sandbox.config import Exposure, Limits, PythonCode, SandboxSettings, public_definitions
 from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.program import Program
 from rollouts.types import Outcome, Task, ToolCall
@@ -48,13 +40,13 @@ class ToolsConfig(Limits, ProviderSettings):
 
     def tool_class(self) -> str | None:
         """The stateful class, or None where the tools are functions."""
-        classes = public_definitions(self.code, ast.ClassDef)
+        defined = public_definitions(self.code, ast.ClassDef)
         if self.class_name is not None:
-            if self.class_name not in classes:
+            if self.class_name not in defined:
                 raise ValueError(f"The code defines no class named '{self.class_name}'.")
             return self.class_name
-        functions = public_definitions(self.code, FUNCTIONS)
-        classes = [name for name in classes if _has_methods(top_level_names(self.code)[name])]
+        functions = list(public_definitions(self.code))
+        classes = [name for name, definition in defined.items() if _has_methods(definition)]
         if not functions and not classes:
             raise ValueError("The code defines no tool: write a function, or a class with methods.")
         if len(classes) > 1 or (classes and functions):
@@ -66,7 +58,7 @@ class ToolsConfig(Limits, ProviderSettings):
 
     @asynccontextmanager
     async def open(self, resources: Resources) -> AsyncIterator[Provider]:
-        options = {"class_name": self.tool_class(), "functions": public_definitions(self.code, FUNCTIONS)}
+        options = {"class_name": self.tool_class(), "functions": list(public_definitions(self.code))}
         sandbox = None
         if self.isolation:
             mounts = [*self.isolation.mounts, str(Path(__file__).parents[1])]  # The host is in our package.
@@ -80,8 +72,8 @@ class ToolsConfig(Limits, ProviderSettings):
 
 def _has_methods(definition: ast.stmt) -> bool:
     """A class without public methods, such as an enum, only describes a tool's arguments."""
-    members = ast.iter_child_nodes(definition)
-    return any(isinstance(each, FUNCTIONS) and not each.name.startswith("_") for each in members)
+    members, kinds = ast.iter_child_nodes(definition), (ast.FunctionDef, ast.AsyncFunctionDef)
+    return any(isinstance(each, kinds) and not each.name.startswith("_") for each in members)
 
 
 class Tools(Provider):

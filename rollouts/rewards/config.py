@@ -6,14 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, field_validator, model_validator
 
-from rollouts.sandbox.config import (
-    FUNCTIONS,
-    FunctionNode,
-    Limits,
-    PythonCode,
-    public_definitions,
-    top_level_names,
-)
+from rollouts.sandbox.config import FunctionNode, Limits, PythonCode, public_definitions, top_level_names
 
 
 class Component(Limits):
@@ -47,7 +40,7 @@ class PythonReward(Component):
     def entry_point(self) -> tuple[str, ast.stmt]:
         """The reward function's name, and the statement that defines it."""
         names = top_level_names(self.code)
-        functions = public_definitions(self.code, FUNCTIONS)
+        functions = list(public_definitions(self.code))
         likely = [name for name in functions if _names_a_reply(names[name])] or functions
         guesses = ["reward", *(name for name in functions if name == self.name), *likely[: len(likely) == 1]]
         for name in [self.function] if self.function else guesses:

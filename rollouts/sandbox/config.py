@@ -1,6 +1,7 @@
 """Settings for users' code, and checks that need not run it."""
 
 import ast
+from types import UnionType
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -76,9 +77,6 @@ def top_level_names(code: str) -> dict[str, ast.stmt]:
     return names
 
 
-def public_definitions(code: str, kind: type | tuple[type, ...]) -> list[str]:
+def public_definitions(code: str, kind: type | UnionType = FunctionNode) -> dict[str, ast.stmt]:
     names = top_level_names(code).items()
-    return [name for name, node in names if isinstance(node, kind) and not name.startswith("_")]
-
-
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+    return {name: node for name, node in names if isinstance(node, kind) and not name.startswith("_")}
