@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from rollouts.errors import ContextFull
 from rollouts.policy import Policy
@@ -18,21 +18,33 @@ class ToolResult:
     """The environment has ended the episode, so no further call may reach it."""
 
 
+class TurnLimits(Protocol):
+    @property
+    def max_turns(self) -> int: ...
+
+    @property
+    def max_result_chars(self) -> int: ...
+
+
+def in_openai_form(name: str, description: str | None, input_schema: dict[str, Any] | None) -> dict[str, Any]:
+    parameters = input_schema or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
 async def converse(
     policy: Policy,
     messages: Sequence[Message],
     tools: Sequence[dict[str, Any]],
     run_tool: Callable[[ToolCall], Awaitable[ToolResult]],
-    *,
-    max_turns: int,
-    max_result_chars: int,
+    limits: TurnLimits,
 ) -> Outcome:
     """Plays until a tool says `done`, a reply calls no tool, or turns or context run out.
 
     `tools` are in OpenAI's form. A malformed call never reaches `run_tool`: the model is told what is wrong.
     """
     messages = list(messages)
-    for _ in range(max_turns):
+    for _ in range(limits.max_turns):
         try:
             reply = await policy.chat(messages, tools)
         except ContextFull:
@@ -46,7 +58,7 @@ async def converse(
             else:
                 with awaiting(f"the tool '{call.name[:80]}'"):
                     result = await run_tool(call)
-                text = shortened(result.text, max_result_chars)
+                text = shortened(result.text, limits.max_result_chars)
             messages.append({"role": "tool", "name": call.name, "content": text})
             if result and result.done:
                 return Outcome(messages, "stop")

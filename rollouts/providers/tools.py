@@ -83,7 +83,7 @@ class Tools(Provider):
         self.schemas: list[dict[str, Any]] = program.description
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
-        turns, limit = self._config.max_turns, self._config.max_result_chars
+        limit = self._config.max_result_chars
         async with self._program.process() as process:
 
             async def run(call: ToolCall) -> ToolResult:
@@ -95,9 +95,7 @@ class Tools(Provider):
             if opening := await process.ask("start", task=task.row):
                 asked = messages.pop()["content"] if messages[-1]["role"] == "user" else ""
                 messages.append({"role": "user", "content": f"{asked}\n\n{opening}".lstrip()})
-            outcome = await converse(
-                policy, messages, self.schemas, run, max_turns=turns, max_result_chars=limit
-            )
+            outcome = await converse(policy, messages, self.schemas, run, self._config)
             return replace(outcome, info={"state": await process.ask("finish")})
 
     async def check(self) -> str:

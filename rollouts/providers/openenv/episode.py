@@ -8,7 +8,7 @@ from rollouts.providers.exception_watch import ExceptionWatch
 from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.observations import tool_output
 from rollouts.providers.openenv.session import Refusal, Session
-from rollouts.providers.tool_loop import ToolResult
+from rollouts.providers.tool_loop import ToolResult, in_openai_form
 from rollouts.redaction import shortened
 from rollouts.types import ToolCall
 
@@ -65,15 +65,10 @@ class Episode:
         if not listing.get("tools"):
             reason = (listing.get("metadata") or {}).get("error", "")
             raise InfrastructureError(f"The OpenEnv server lists no tools.\n{reason}".strip())
-        functions = (
-            {
-                "name": tool["name"],
-                "description": tool.get("description") or "",
-                "parameters": tool.get("input_schema") or {"type": "object", "properties": {}},
-            }
+        return [
+            in_openai_form(tool["name"], tool.get("description"), tool.get("input_schema"))
             for tool in listing["tools"]
-        )
-        return [{"type": "function", "function": function} for function in functions]
+        ]
 
     async def call_tool(self, call: ToolCall) -> ToolResult:
         try:

@@ -52,14 +52,7 @@ class OpenEnv(Provider):
             if self._actions:
                 outcome = await self._act(episode, self._actions, messages, policy)
             else:
-                outcome = await converse(
-                    policy,
-                    messages,
-                    await episode.tools(),
-                    episode.call_tool,
-                    max_turns=config.max_turns,
-                    max_result_chars=config.max_result_chars,
-                )
+                outcome = await converse(policy, messages, await episode.tools(), episode.call_tool, config)
             return replace(outcome, reward=episode.reward, info=await episode.summary())
 
     async def _act(

@@ -16,7 +16,7 @@ from rollouts.providers.openreward.client import Client
 from rollouts.providers.openreward.config import OpenRewardSettings
 from rollouts.providers.openreward.events import ToolRaised
 from rollouts.providers.openreward.session import Session
-from rollouts.providers.tool_loop import ToolResult, converse
+from rollouts.providers.tool_loop import ToolResult, converse, in_openai_form
 from rollouts.types import Outcome, Row, Task, ToolCall
 
 
@@ -55,14 +55,9 @@ class OpenReward(Provider):
             messages = task.messages
             if not any(message["role"] == "user" for message in messages):
                 messages = [*messages, {"role": "user", "content": session.prompt}]
-            outcome = await converse(
-                policy,
-                messages,
-                [tool.in_openai_form() for tool in session.offered.tools],
-                partial(self._telling, session) if config.on_exception == "tell" else session.call,
-                max_turns=config.max_turns,
-                max_result_chars=config.max_result_chars,
-            )
+            tools = [in_openai_form(**tool.model_dump()) for tool in session.offered.tools]
+            run_tool = partial(self._telling, session) if config.on_exception == "tell" else session.call
+            outcome = await converse(policy, messages, tools, run_tool, config)
             if outcome.stop_reason in ("stop", "length") and not session.finished:
                 await session.submit(outcome.messages[-1].get("content") or "")
         return replace(

@@ -17,11 +17,6 @@ class Tool(BaseModel):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
 
-    def in_openai_form(self) -> dict[str, Any]:
-        parameters = self.input_schema or {"type": "object", "properties": {}}
-        function = {"name": self.name, "description": self.description or "", "parameters": parameters}
-        return {"type": "function", "function": function}
-
 
 class TerminalTool(BaseModel):
     """Hidden from the model. It is called with the final answer, as its argument `arg` if it has one."""

@@ -1,12 +1,12 @@
 """Plays tasks in sessions of the user's factory, and applies the user's hooks."""
 
-import functools
 import json
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rollouts.chat.history import Exchange
@@ -77,14 +77,7 @@ class Harness(Provider):
         opening = await process.ask("opening")
         if not (messages := opening["messages"]):
             raise CoppiceError("The session has no initial messages, and the environment has no prompt.")
-        return await converse(
-            policy,
-            messages,
-            opening["tools"],
-            functools.partial(_run_tool, process),
-            max_turns=self._config.max_turns,
-            max_result_chars=self._config.max_result_chars,
-        )
+        return await converse(policy, messages, opening["tools"], partial(_run_tool, process), self._config)
 
     async def _follow_adapter(self, process: Process, policy: Policy) -> Outcome:
         request = await process.ask("adapt", max_turns=self._config.max_turns)
