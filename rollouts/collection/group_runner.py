@@ -3,8 +3,6 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from rollouts.collection.deterministic_batching import DeterministicBatcher, Room
@@ -15,10 +13,10 @@ from rollouts.errors import ContextFull, InfrastructureError
 from rollouts.policy import Policy, Sampler, exchanges_of, recorded_rollout
 from rollouts.prompts.tasks import Tasks
 from rollouts.prompts.templates import is_plain_text
-from rollouts.providers.base import Provider, Resources
+from rollouts.providers.base import Provider
 from rollouts.redaction import Redactor
 from rollouts.rewards.base import Assignment
-from rollouts.rewards.scorer import Scorer, open_scorer
+from rollouts.rewards.scorer import Scorer
 from rollouts.runtime.progress import awaiting
 from rollouts.runtime.retries import retried
 from rollouts.types import Group, Outcome, Rollout, StopReason, Task
@@ -137,12 +135,3 @@ class GroupRunner:
 def _is_fault(outcome: object) -> bool:
     """A timeout is none: a deadline that was missed once is not waited for again."""
     return isinstance(outcome, Rollout) and outcome.stop_reason == "error"
-
-
-@asynccontextmanager
-async def open_player(name: str, spec: EnvironmentSpec, resources: Resources) -> AsyncIterator[GroupRunner]:
-    async with (
-        open_scorer(spec.rewards, resources.secrets) as scorer,
-        spec.provider.open(resources) as provider,
-    ):
-        yield GroupRunner(name, spec, provider, scorer, Redactor(resources.secrets))

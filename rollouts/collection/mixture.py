@@ -5,12 +5,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from rollouts.chat.format import ChatFormat
-from rollouts.collection.group_runner import GroupRunner, open_player
+from rollouts.collection.group_runner import GroupRunner
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.gateway.server import Gateway
 from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Resources
+from rollouts.redaction import Redactor
+from rollouts.rewards.scorer import open_scorer
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ async def open_mixture(
         members = []
         for source in sources:
             resources = Resources(gateway, source.secrets, notify)
-            runner = await stack.enter_async_context(open_player(source.name, source.spec, resources))
+            scorer = await stack.enter_async_context(open_scorer(source.spec.rewards, source.secrets))
+            provider = await stack.enter_async_context(source.spec.provider.open(resources))
+            runner = GroupRunner(source.name, source.spec, provider, scorer, Redactor(source.secrets))
             tasks, held_out = source.tasks, source.held_out
             if tasks is None:
                 tasks = await _discovered(source, runner, held_out=False)

@@ -9,7 +9,6 @@ from typing import Any
 import aiohttp
 
 from rollouts.errors import CoppiceError, InfrastructureError
-from rollouts.providers.base import Resources
 from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.session import Refusal, Session
 from rollouts.redaction import shortened
@@ -105,16 +104,3 @@ class OpenEnvClient:
     def _unreachable(self, error: Exception) -> InfrastructureError:
         reason = str(error) or f"It did not answer within {self._config.timeout:g} s."
         return InfrastructureError(f"The OpenEnv server at {self._config.url} cannot be reached.\n{reason}")
-
-
-@asynccontextmanager
-async def open_client(config: OpenEnvSettings, resources: Resources) -> AsyncIterator[OpenEnvClient]:
-    key = resources.secrets.get(config.api_key_secret or "", "").strip()
-    if config.api_key_secret and not key:
-        raise CoppiceError(f"The OpenEnv server needs the environment's secret {config.api_key_secret}.")
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),  # Each rollout holds a connection for as long as it lasts.
-        headers={"Authorization": f"Bearer {key}"} if key else None,
-        timeout=aiohttp.ClientTimeout(),
-    ) as http:
-        yield OpenEnvClient(config, http, resources.notify)

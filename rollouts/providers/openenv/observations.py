@@ -21,7 +21,7 @@ def opening(
         if all(task.row.get(column) is None for column in PROMPT_COLUMNS):
             raise CoppiceError(
                 "The OpenEnv server's first observation is empty, so the model has nothing to answer. Write a "
-                f"prompt, or an observation_template that reads this: {shortened(_text(observation), 500)}"
+                f"prompt, or an observation_template that reads this: {shortened(as_text(observation), 500)}"
             )
         messages += opening_messages(None, task.row)
     if instructions:
@@ -43,7 +43,7 @@ def as_messages(config: OpenEnvSettings, observation: dict[str, Any]) -> list[Me
         return []
     if _is_conversation(value):
         return [{"role": message["role"], "content": message["content"]} for message in value]
-    return [{"role": "user", "content": _text(value)}]
+    return [{"role": "user", "content": as_text(value)}]
 
 
 def tool_output(observation: dict[str, Any]) -> str:
@@ -52,8 +52,8 @@ def tool_output(observation: dict[str, Any]) -> str:
             text = "\n".join(block.get("text", f"[{block.get('type')}]") for block in blocks)
             return f"Error: {text}" if rest.get("is_error") else text
         case {"content": [], "data": data}:
-            return _text(data)
-    return _text(result)
+            return as_text(data)
+    return as_text(result)
 
 
 def _shown(config: OpenEnvSettings, observation: dict[str, Any]) -> Any:
@@ -71,7 +71,7 @@ def _shown(config: OpenEnvSettings, observation: dict[str, Any]) -> Any:
         return fields["messages"]
     if len(fields) == 1:
         return next(iter(fields.values()))
-    return "\n".join(f"{name}: {_text(value)}" for name, value in fields.items())
+    return "\n".join(f"{name}: {as_text(value)}" for name, value in fields.items())
 
 
 def _fields(observation: dict[str, Any]) -> str:
@@ -96,5 +96,5 @@ def _alternating(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)

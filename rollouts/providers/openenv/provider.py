@@ -5,12 +5,14 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
+import aiohttp
+
 from rollouts.errors import ContextFull, CoppiceError, InfrastructureError
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, Resources
 from rollouts.providers.exception_watch import ExceptionWatch
 from rollouts.providers.openenv.actions import ActionFormat, takes_tool_calls
-from rollouts.providers.openenv.client import OpenEnvClient, ServerFull, open_client
+from rollouts.providers.openenv.client import OpenEnvClient, ServerFull
 from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.episode import Episode, Rejected
 from rollouts.providers.openenv.observations import as_messages, following, opening
@@ -25,7 +27,15 @@ CHECK_PATIENCE_SECONDS = 2
 
 @asynccontextmanager
 async def open_openenv(config: OpenEnvSettings, resources: Resources) -> AsyncIterator[Provider]:
-    async with open_client(config, resources) as client:
+    key = resources.secrets.get(config.api_key_secret or "", "").strip()
+    if config.api_key_secret and not key:
+        raise CoppiceError(f"The OpenEnv server needs the environment's secret {config.api_key_secret}.")
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),  # Each rollout holds a connection for as long as it lasts.
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+        timeout=aiohttp.ClientTimeout(),
+    ) as http:
+        client = OpenEnvClient(config, http, resources.notify)
         yield OpenEnv(config, client, await client.request("schema"), ExceptionWatch(resources.notify))
 
 

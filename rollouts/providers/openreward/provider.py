@@ -1,6 +1,6 @@
 """Plays an OpenReward task: the server's prompt, then its tools until one says `finished`."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -33,20 +33,14 @@ async def open_openreward(config: OpenRewardSettings, resources: Resources) -> A
         connector=connector, headers=headers, cookie_jar=aiohttp.DummyCookieJar()
     ) as http:
         catalogue = await discover(Client(http, config.url, config.timeout), config)
-        session_secrets = {name: secrets[name] for name in config.session_secrets}
-        yield OpenReward(config, catalogue, session_secrets, ExceptionWatch(resources.notify))
+        yield OpenReward(config, catalogue, resources)
 
 
 class OpenReward(Provider):
-    def __init__(
-        self,
-        config: OpenRewardSettings,
-        catalogue: Catalogue,
-        secrets: Mapping[str, str],
-        exceptions: ExceptionWatch,
-    ) -> None:
-        self._config, self._catalogue, self._secrets = config, catalogue, secrets
-        self._exceptions = exceptions
+    def __init__(self, config: OpenRewardSettings, catalogue: Catalogue, resources: Resources) -> None:
+        self._config, self._catalogue = config, catalogue
+        self._secrets = {name: resources.secrets[name] for name in config.session_secrets}
+        self._exceptions = ExceptionWatch(resources.notify)
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
         config, session = self._config, Session(self._catalogue)

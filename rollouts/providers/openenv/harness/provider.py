@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollouts.chat.history import Exchange
 from rollouts.errors import ContextFull, CoppiceError, InfrastructureError
@@ -17,24 +17,22 @@ from rollouts.providers.base import Provider, Resources
 from rollouts.providers.openenv.harness.config import HarnessSettings
 from rollouts.providers.openenv.harness.fork_server import ForkServer
 from rollouts.providers.openenv.harness.guest.host import OVERRUN_SECONDS
+from rollouts.providers.openenv.observations import as_text
 from rollouts.providers.openenv.seeds import seed_in, seed_rows
 from rollouts.providers.tool_loop import ToolResult, converse
 from rollouts.sandbox.program import Process
 from rollouts.types import Outcome, Row, Task, ToolCall
 
-if TYPE_CHECKING:
-    from rollouts.gateway.server import Gateway
-
 
 @asynccontextmanager
 async def open_harness(config: HarnessSettings, resources: Resources) -> AsyncIterator[Provider]:
     async with ForkServer(config, resources) as fork_server:
-        yield Harness(config, fork_server, resources.gateway)
+        yield Harness(config, fork_server, resources)
 
 
 class Harness(Provider):
-    def __init__(self, config: HarnessSettings, fork_server: ForkServer, gateway: "Gateway") -> None:
-        self._config, self._fork_server, self._gateway = config, fork_server, gateway
+    def __init__(self, config: HarnessSettings, fork_server: ForkServer, resources: Resources) -> None:
+        self._config, self._fork_server, self._gateway = config, fork_server, resources.gateway
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
         async with self._fork_server.process() as process:
@@ -144,8 +142,7 @@ class Harness(Provider):
 
 async def _run_tool(process: Process, call: ToolCall) -> ToolResult:
     result = await process.ask("call_tool", name=call.name, arguments=call.arguments)
-    data = "" if result["data"] is None else result["data"]
-    text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    text = as_text(result["data"])
     if result["error"] and result["error"] not in text:
         text = f"Error: {result['error']}\n{text}".strip()
     return ToolResult(text, bool(result["done"]))

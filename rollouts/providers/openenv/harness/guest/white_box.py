@@ -39,12 +39,7 @@ class GuardedSession:
                 raise
             text = f"{type(error).__name__}: {error}"
             result = SimpleNamespace(data=f"Error: {text}", done=False, metadata={}, error=text)
-        fields = {
-            "data": result.data,
-            "done": result.done,
-            "metadata": result.metadata,
-            "error": result.error,
-        }
+        fields = {field: getattr(result, field) for field in ("data", "done", "metadata", "error")}
         self.tool_trace.append({"tool_name": name, "arguments": arguments, "result": _plain(fields)})
         for holder in (result.data, result.metadata):
             if isinstance(holder, dict) and holder.get("reward") is not None:
