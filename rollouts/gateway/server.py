@@ -9,7 +9,6 @@ import socket
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Self
 
 from aiohttp import web
 
@@ -21,23 +20,17 @@ from rollouts.policy import Policy
 LOOPBACK = "127.0.0.1"
 
 
-class Gateway:
+class Gateway(contextlib.AsyncExitStack):
     """Binds `COPPICE_GATEWAY_BIND` (a host, or host:port) and advertises `COPPICE_GATEWAY_URL`."""
 
     socket_path: Path
     """The same server on a Unix socket, for a sandbox that has no network."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.accesses = Accesses(shared_key=f"sk-{secrets.token_urlsafe(24)}")
         self._origin: str | None = None
         self._starting = asyncio.Lock()
-        self._resources = contextlib.AsyncExitStack()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._resources.aclose()
 
     async def origin(self) -> str:
         """The advertised scheme, host and port."""
@@ -59,16 +52,16 @@ class Gateway:
             listener = socket.create_server((host, port), family=family, backlog=4096)
         except OSError as error:
             raise CoppiceError(f"The gateway cannot listen on COPPICE_GATEWAY_BIND={bind}: {error}") from None
-        self._resources.enter_context(listener)
+        self.enter_context(listener)
         self.socket_path = (
-            Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="coppice-"))) / "gateway"
+            Path(self.enter_context(tempfile.TemporaryDirectory(prefix="coppice-"))) / "gateway"
         )
         # A client that hangs up aborts its generation, which then carries no loss.
         runner = web.AppRunner(
             application(self.accesses), handler_cancellation=True, access_log=None, shutdown_timeout=1
         )
         await runner.setup()
-        self._resources.push_async_callback(runner.cleanup)
+        self.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener, backlog=4096).start()
         await web.UnixSite(runner, self.socket_path, backlog=4096).start()
         named = socket.getfqdn() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host

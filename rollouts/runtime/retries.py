@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ def retried(
     *,
     pause: float | Callable[[Any], float],
     longest_pause: float = 0,
-    attempts: float = math.inf,
+    attempts: int = sys.maxsize,
     seconds: float = math.inf,
     before_pause: Callable[[Any, float], object] = lambda *_: None,
 ) -> Callable[[F], F]:
@@ -32,19 +33,13 @@ def retried(
         if callable(pause):
             return pause(outcome(state))
         doubled = min(pause * 2.0 ** min(state.attempt_number - 1, 64), longest_pause or pause)
-        return doubled * random.uniform(
-            1, 1.25
-        )  # So that a server which comes back is not met by all at once.
-
-    def stop(state: Any) -> bool:
-        return bool(
-            state.attempt_number >= attempts or state.seconds_since_start + state.upcoming_sleep > seconds
-        )
+        # Jittered, so that a server which comes back is not met by all at once.
+        return doubled * random.uniform(1, 1.25)
 
     return tenacity.retry(  # type: ignore[return-value]
         retry=lambda state: bool(when(outcome(state))),
         wait=wait,
-        stop=stop,
+        stop=tenacity.stop_after_attempt(attempts) | tenacity.stop_before_delay(seconds),
         before_sleep=lambda state: before_pause(outcome(state), state.upcoming_sleep),  # type: ignore[arg-type]
         retry_error_callback=lambda state: state.outcome.result(),  # type: ignore[union-attr]
     )

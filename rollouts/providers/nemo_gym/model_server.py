@@ -5,7 +5,6 @@ which leaves the rollout's id, unguessable and short-lived, as what a caller mus
 """
 
 import contextlib
-import socket
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -39,12 +38,11 @@ async def model_server(accesses: Accesses) -> AsyncIterator[int]:
     app.middlewares.append(as_gym_expects)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
     await runner.setup()
-    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-        try:
-            await web.SockSite(runner, listener, backlog=4096).start()
-            yield listener.getsockname()[1]
-        finally:
-            await runner.cleanup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
 
 
 def _out_of_room() -> dict[str, Any]:
