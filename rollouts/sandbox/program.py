@@ -36,6 +36,10 @@ class Process:
         self.pid: int | None = None
         self.alive = True
 
+    @classmethod
+    async def connect(cls, connection: socket.socket, timeout: float) -> Self:
+        return cls(*await asyncio.open_unix_connection(sock=connection, limit=MAX_MESSAGE_BYTES), timeout)
+
     async def ask(self, method: str, **arguments: Any) -> Any:
         """Calls a method of the host. Raises `InfrastructureError` if it raises, dies or takes too long."""
         return await self.exchange({"method": method, "arguments": arguments}, self._timeout)
@@ -105,7 +109,7 @@ class Program:
                 else:
                     await self._start(stack, theirs.fileno())
             stack.callback(self._kill_idle)
-            loader = await self._connect(self._control.dup())
+            loader = await Process.connect(self._control.dup(), self._limits.timeout)
             try:
                 setup = {**self._setup, "isolated": self._isolated}
                 self.description = await loader.exchange(setup, max(LOAD_SECONDS, self._limits.timeout))
@@ -140,14 +144,10 @@ class Program:
                 except OSError:
                     ours.close()
                     raise CoppiceError(f"{self._label} can no longer run: the sandbox has died.") from None
-            process = await self._connect(ours)
+            process = await Process.connect(ours, self._limits.timeout)
             pid = await process.exchange(None, LOAD_SECONDS)
             process.pid = None if self._isolated else pid
             return process
-
-    async def _connect(self, connection: socket.socket) -> Process:
-        reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
-        return Process(reader, writer, self._limits.timeout)
 
     async def _start(self, stack: contextlib.AsyncExitStack, control: int) -> None:
         # A fork that was given up as it began may still be making its own folder in there.

@@ -87,7 +87,7 @@ class Workspace:
         Each of `attachments` becomes a file outside the working folder, and a variable that holds its path.
         With `gateway`, a Unix socket, `GATEWAY_ORIGIN` in a variable leads there.
         """
-        async with self._launch(command, variables, attachments, gateway, (), MAX_OUTPUT_BYTES) as running:
+        async with self.serve(command, variables, (), gateway, attachments, MAX_OUTPUT_BYTES) as running:
             return await running.result(timeout)
 
     def serve(
@@ -96,19 +96,10 @@ class Workspace:
         variables: Mapping[str, str],
         descriptors: Sequence[int],
         gateway: Path | None = None,
+        attachments: Mapping[str, str] = NOTHING,
+        max_output: float = math.inf,
     ) -> contextlib.AbstractAsyncContextManager[Running]:
         """Keeps a command running until the block ends. It inherits `descriptors`."""
-        return self._launch(command, variables, NOTHING, gateway, descriptors, math.inf)
-
-    def _launch(
-        self,
-        command: Sequence[str],
-        variables: Mapping[str, str],
-        attachments: Mapping[str, str],
-        gateway: Path | None,
-        descriptors: Sequence[int],
-        max_output: float,
-    ) -> contextlib.AbstractAsyncContextManager[Running]:
         sandbox, work, scratch = self._sandbox, self._root / "work", self._new_scratch(attachments)
         wrapper, script = [], Path(launcher.__file__)
         if isolation := sandbox.isolation:

@@ -18,7 +18,7 @@ from rollouts.redaction import Redactor
 from rollouts.sandbox.config import SandboxSettings
 from rollouts.sandbox.interpreter import find_interpreter
 from rollouts.sandbox.isolation import open_sandbox
-from rollouts.sandbox.program import LOAD_SECONDS, MAX_ISOLATED_PROCESSES, MAX_MESSAGE_BYTES, Process
+from rollouts.sandbox.program import LOAD_SECONDS, MAX_ISOLATED_PROCESSES, Process
 from rollouts.sandbox.running import despite_cancellation
 from rollouts.sandbox.workspace import GATEWAY_ORIGIN, Sandbox
 
@@ -50,7 +50,7 @@ class ForkServer:
         talk, lifeline = await self._fork()
         with lifeline, contextlib.ExitStack() as stack:
             try:
-                process = await self._connect(talk)
+                process = await Process.connect(talk, self._config.timeout)
                 stack.callback(process.kill)
                 yield process
             finally:
@@ -102,7 +102,7 @@ class ForkServer:
                         command, variables, [theirs.fileno()], gateway.socket_path if relayed else None
                     )
                 )
-            loader = await self._connect(self._control.dup())
+            loader = await Process.connect(self._control.dup(), config.timeout)
             options = {
                 "factory": config.factory,
                 "options": config.factory_options,
@@ -121,10 +121,6 @@ class ForkServer:
                 loader.kill()
             self.hooks, self.origin = loaded["hooks"], loaded["origin"]
             self._running = stack.pop_all()
-
-    async def _connect(self, connection: socket.socket) -> Process:
-        reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_MESSAGE_BYTES)
-        return Process(reader, writer, self._config.timeout)
 
 
 async def _sandbox(config: HarnessSettings, resources: Resources) -> Sandbox:
