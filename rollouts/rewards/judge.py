@@ -50,11 +50,10 @@ class JudgeReward:
         return await asyncio.gather(*(self._score_one(assignment, rollout) for rollout in rollouts))
 
     async def _score_one(self, assignment: Assignment, rollout: Rollout) -> Score:
-        messages = [{"role": "user", "content": json.dumps(rollout.messages, ensure_ascii=False, indent=1)}]
+        evidence = json.dumps(rollout.messages, ensure_ascii=False, indent=1)
         try:
-            messages.insert(
-                0, {"role": "system", "content": INSTRUCTIONS + render(self._config.rubric, assignment.row)}
-            )
+            instructions = INSTRUCTIONS + render(self._config.rubric, assignment.row)
+            messages = [{"role": "system", "content": instructions}, {"role": "user", "content": evidence}]
             async with self._slots, asyncio.timeout(self._config.timeout):
                 thinking, verdict = await self._ask(messages)
         except TimeoutError:

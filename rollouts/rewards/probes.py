@@ -5,7 +5,7 @@ Each probe's mean over several tasks is put on a scale from an unrelated sentenc
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
@@ -188,31 +188,23 @@ class _Scale:
         return verdict, f"scores {mean:.3g}, where the right answer scores {self.right:.3g}"
 
 
-def _judged(probe: Probe, rollouts: Sequence[Rollout], scale: _Scale) -> ProbeResult:
-    mean = _mean(rollouts)
-    verdict, finding = scale.judge(probe, mean)
-    result = ProbeResult(probe.name, probe.title, rollouts[0].completion[:MAX_EXAMPLE], mean, verdict)
-    if finding:
-        return replace(result, message=f"{probe.title}: it {finding}. {probe.advice}", advice=probe.advice)
-    return result
-
-
 def _results(probed: Sequence[Sequence[Rollout]], scale: _Scale, redact: Redactor) -> list[ProbeResult]:
     """A reward that fails on one probe often fails on all, and is warned of once."""
     results, has_warned = [], False
     for probe, rollouts in zip(PROBES, probed, strict=True):
         if not rollouts:
             continue
-        result, errors = _judged(probe, rollouts, scale), [each.error for each in rollouts if each.error]
-        if errors and result.verdict != "warning":
+        mean, errors = _mean(rollouts), [each.error for each in rollouts if each.error]
+        verdict, finding = scale.judge(probe, mean)
+        advice = probe.advice if finding else ""
+        message = f"{probe.title}: it {finding}. {advice}" if finding else ""
+        if errors and verdict != "warning":
             advice = redact(errors[0]).splitlines()[0]
             message = (
                 f"{probe.title}: the reward fails on it in {len(errors)} of {len(rollouts)} tasks. Such a reply "
                 f"is left unscored, so nothing discourages it. {advice}"
             )
-            result = replace(
-                result, verdict="note" if has_warned else "warning", message=message, advice=advice
-            )
-            has_warned = True
-        results.append(result)
+            verdict, has_warned = "note" if has_warned else "warning", True
+        example = rollouts[0].completion[:MAX_EXAMPLE]
+        results.append(ProbeResult(probe.name, probe.title, example, mean, verdict, message, advice))
     return results

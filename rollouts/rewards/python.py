@@ -48,23 +48,21 @@ class FunctionReward:
         if together:
             with suppress(InfrastructureError):
                 return await self._ask(assignment, rollouts)
-        scores = await asyncio.gather(*(self._score_alone(assignment, rollout) for rollout in rollouts))
+        alone = await asyncio.gather(*(self._ask_or_fail(assignment, [rollout]) for rollout in rollouts))
+        scores = [each[0] for each in alone]
         sound = [index for index, score in enumerate(scores) if not score.error]
         if together and len(sound) > 1:
             # Scoring alone has only found the rollouts at fault: the function may compare siblings.
-            try:
-                again = await self._ask(assignment, [rollouts[index] for index in sound])
-            except InfrastructureError as error:
-                again = [Score(error=str(error))] * len(sound)
+            again = await self._ask_or_fail(assignment, [rollouts[index] for index in sound])
             for index, score in zip(sound, again, strict=True):
                 scores[index] = score
         return scores
 
-    async def _score_alone(self, assignment: Assignment, rollout: Rollout) -> Score:
+    async def _ask_or_fail(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> list[Score]:
         try:
-            return (await self._ask(assignment, [rollout]))[0]
+            return await self._ask(assignment, rollouts)
         except InfrastructureError as error:
-            return Score(error=str(error))
+            return [Score(error=str(error))] * len(rollouts)
 
     async def _ask(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> list[Score]:
         async with self._slots, self._program.process(reuse=True) as process:
@@ -78,14 +76,10 @@ class FunctionReward:
 
     def _view(self, assignment: Assignment, rollout: Rollout) -> dict[str, Any]:
         """What the function may see of a rollout."""
-        opening = assignment.opening
+        opening, messages = assignment.opening, rollout.messages
         # Worked turns in the prompt are not the model's doing. An agent may have begun otherwise.
-        repeats = [each["role"] for each in rollout.messages[: len(opening)]] == [
-            each["role"] for each in opening
-        ]
-        following = rollout.messages[
-            len(opening) if repeats and len(rollout.messages) > len(opening) else 0 :
-        ]
+        repeats = [each["role"] for each in messages[: len(opening)]] == [each["role"] for each in opening]
+        following = messages[len(opening) :] if repeats and len(messages) > len(opening) else messages
         summary = {
             "stop_reason": rollout.stop_reason,
             "truncated": rollout.truncated,
