@@ -33,6 +33,8 @@ def parse(schema: type[S], data: Any, *, under: str = "") -> S:
 def _explain(schema: type[Settings], detail: ErrorDetails) -> tuple[str, str]:
     path, owner = _locate(schema, detail["loc"])
     context = detail.get("ctx", {})
+    if detail["type"] in ("union_tag_invalid", "union_tag_not_found"):
+        path.append(context["discriminator"].strip("'"))
     match detail["type"]:
         case "extra_forbidden":
             known = list(owner.model_fields)
@@ -40,12 +42,8 @@ def _explain(schema: type[Settings], detail: ErrorDetails) -> tuple[str, str]:
             hint = f"Did you mean '{guess[0]}'?" if guess else f"The settings here are: {', '.join(known)}."
             text = f"Unknown setting. {hint}"
         case "union_tag_invalid":
-            path.append(context["discriminator"].strip("'"))
             text = f"Unknown value '{context['tag']}'. Choose one of {context['expected_tags']}."
-        case "union_tag_not_found":
-            path.append(context["discriminator"].strip("'"))
-            text = "This is required."
-        case "missing":
+        case "missing" | "union_tag_not_found":
             text = "This is required."
         case "model_type" | "model_attributes_type":
             text = "This should be a mapping of settings."

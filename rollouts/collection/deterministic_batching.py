@@ -36,9 +36,6 @@ class Seat:
     async def generate(self, request: Request) -> Call:
         return await self.batcher.generate(self, request)
 
-    def leave(self) -> None:
-        self.batcher.leave(self)
-
 
 @dataclass(eq=False)
 class _Asked:

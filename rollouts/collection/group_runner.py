@@ -61,11 +61,11 @@ class GroupRunner:
     def _begin(
         self, siblings: asyncio.TaskGroup, task: Task, round_: Round, seed: int
     ) -> asyncio.Task[Rollout]:
-        if not round_.batcher:
+        if not (batcher := round_.batcher):
             return siblings.create_task(self._retrying(task, round_.sampler, seed))
-        seat = round_.batcher.seat(self._room)
+        seat = batcher.seat(self._room)
         playing = siblings.create_task(self._retrying(task, replace(round_.sampler, engine=seat), seed))
-        playing.add_done_callback(lambda _: seat.leave())
+        playing.add_done_callback(lambda _: batcher.leave(seat))
         return playing
 
     async def _retrying(self, task: Task, sampler: Sampler, seed: int) -> Rollout:

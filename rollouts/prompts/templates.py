@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+from contextlib import suppress
 from typing import Annotated, Any
 
 import jinja2
@@ -98,10 +99,8 @@ def offered_tools(row: Row) -> list[dict[str, Any]]:
     """The schemas in the row's `tools` column, as they were written. Anything else there is only data."""
     tools = row.get(TOOLS_COLUMN)
     if isinstance(tools, str):
-        try:
+        with suppress(ValueError):
             tools = read_json(tools)
-        except ValueError:
-            return []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         return []
     wrapped = [{"type": "function", "function": tool} if "parameters" in tool else tool for tool in tools]

@@ -165,9 +165,7 @@ def _prompt_files(task: Task) -> dict[str, str]:
     if not any(message["role"] == "user" for message in messages):
         with suppress(CoppiceError):  # An agent may make its own prompt from the row.
             from_row = opening_messages(None, task.row)
-            messages = [
-                *messages,
-                *(from_row[1:] if messages and from_row[0]["role"] == "system" else from_row),
-            ]
+            is_repeated = messages and from_row[0]["role"] == "system"
+            messages = messages + (from_row[1:] if is_repeated else from_row)
     request = next((each.get("content", "") for each in reversed(messages) if each["role"] == "user"), "")
     return {"COPPICE_PROMPT_FILE": request, "COPPICE_MESSAGES_FILE": json.dumps(messages)}

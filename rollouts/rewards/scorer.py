@@ -22,16 +22,13 @@ class Scorer:
         """Fills in the scores and reward of each rollout that was played without a fault."""
         rollouts = [rollout for rollout in rollouts if rollout.error is None]
 
-        async def verdict(config: Component, reward: Reward) -> list[Score]:
+        async def verdict(config: Component, reward: Reward) -> tuple[Component, list[Score]]:
             with awaiting(f"the reward '{config.label}'"):
-                return await reward.score(assignment, rollouts)
+                return config, await reward.score(assignment, rollouts)
 
         verdicts = await asyncio.gather(*(verdict(*component) for component in self._components))
         for index, rollout in enumerate(rollouts):
-            scored = [
-                (config, scores[index])
-                for (config, _), scores in zip(self._components, verdicts, strict=True)
-            ]
+            scored = [(config, scores[index]) for config, scores in verdicts]
             rollout.scores = {config.label: score for config, score in scored}
             errors = [
                 f"Reward '{config.label}' failed. {score.error}" for config, score in scored if score.error

@@ -1,4 +1,4 @@
-"""Summaries of rollouts and of a step's time. `metric_names` says what each means."""
+"""Summaries of rollouts and of a step's time. `trainer.metrics.names` says what each means."""
 
 import resource
 import sys

@@ -1,6 +1,7 @@
 """Reads an agent's answer: a score for the model, or a fault that must not become one."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from rollouts.errors import InfrastructureError
@@ -40,15 +41,13 @@ def outcome_of(status: int, text: str, request: Row, access: Access) -> Outcome:
 
 
 def _result(text: str) -> dict[str, Any]:
-    try:
-        result = json.loads(text, parse_constant=lambda _: None)
-    except ValueError:
-        result = None
-    if not isinstance(result, dict) or not isinstance(result.get("reward"), int | float):
-        raise InfrastructureError(
-            f"NeMo Gym's agent answered without a reward.\n{shortened(text, MAX_INFO_CHARS)}"
-        )
-    return result
+    with suppress(ValueError):
+        match json.loads(text, parse_constant=lambda _: None):
+            case {"reward": int() | float()} as result:
+                return dict(result)
+    raise InfrastructureError(
+        f"NeMo Gym's agent answered without a reward.\n{shortened(text, MAX_INFO_CHARS)}"
+    )
 
 
 def _is_void(result: dict[str, Any], kind: str, *, context_full: bool) -> bool:
@@ -72,9 +71,6 @@ def _stop_reason(kind: str, access: Access) -> StopReason:
 
 def _info(result: dict[str, Any], request: Row) -> dict[str, Any]:
     """What the verifier added to the row, less transcripts: the gateway has a better one."""
-    added = {key: value for key, value in result.items() if key not in request and value is not None}
-    return {
-        key: value
-        for key, value in added.items()
-        if key not in ("reward", "response", "ng_trajectory") and len(json.dumps(value)) <= MAX_INFO_CHARS
-    }
+    known = {*request, "reward", "response", "ng_trajectory"}
+    added = {key: value for key, value in result.items() if key not in known and value is not None}
+    return {key: value for key, value in added.items() if len(json.dumps(value)) <= MAX_INFO_CHARS}
