@@ -96,7 +96,7 @@ class ManagedProcess:
 
     def stop(self, grace_seconds: float, **how: Any) -> bool:
         """As `stop_tree`."""
-        with self._input:
+        with contextlib.closing(self._input):
             is_gone = self.status is not None or stop_tree(psutil.Process(self.pid), grace_seconds, **how)
             if self._tethered:  # Those whose parent has died are no descendants any more.
                 with contextlib.suppress(ProcessLookupError, PermissionError):

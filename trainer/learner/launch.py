@@ -123,21 +123,26 @@ async def _run_ranks(rendezvous: Rendezvous, index: int, brief: Brief) -> None:
     """Returns or raises as the learner ends."""
     cause: Exception = CoppiceError(f"Node {index} of the learner was stopped.")
     await asyncio.to_thread(rendezvous.count, "nodes", 1)
-    async with contextlib.AsyncExitStack() as stack:
-        try:
-            node = Node(rendezvous.address, index, brief)
-            stack.push_async_callback(asyncio.to_thread, node.close)
-            await node.launch()
-            while not (outcome := await asyncio.to_thread(rendezvous.outcome)):
-                if loss := await node.loss():
-                    await asyncio.to_thread(rendezvous.conclude, loss)
-                await asyncio.sleep(POLL_SECONDS)
-            if not isinstance(outcome, LearnerEnded):
-                raise outcome
-        except Exception as error:
-            cause = error
-            raise
-        finally:
-            with contextlib.suppress(DistError):
-                await asyncio.to_thread(rendezvous.conclude, cause)
-                await asyncio.to_thread(rendezvous.count, "nodes", -1)
+    node = None
+    try:
+        node = Node(rendezvous.address, index, brief)
+        await node.launch()
+        while not (outcome := await asyncio.to_thread(rendezvous.outcome)):
+            if loss := node.loss():
+                await asyncio.to_thread(rendezvous.conclude, loss)
+            await asyncio.sleep(POLL_SECONDS)
+        if not isinstance(outcome, LearnerEnded):
+            raise outcome
+    except Exception as error:
+        cause = error
+        raise
+    finally:
+        # Side by side: a leader that is out of reach must not keep the ranks on their devices.
+        closing = [asyncio.to_thread(node.close)] if node else []
+        await asyncio.gather(asyncio.to_thread(_leave, rendezvous, cause), *closing)
+
+
+def _leave(rendezvous: Rendezvous, cause: Exception) -> None:
+    with contextlib.suppress(DistError):
+        rendezvous.conclude(cause)
+        rendezvous.count("nodes", -1)

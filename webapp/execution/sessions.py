@@ -5,18 +5,19 @@ import os
 
 import psutil
 
+RANK = "trainer.learner.rank_main"
+"""Its first argument is the job's process."""
+
 
 def members_of(leader: int) -> list[psutil.Process]:
     """The leader comes last."""
     members = []
-    with contextlib.suppress(psutil.Error, OSError):
-        for child in psutil.Process(leader).children():
-            with contextlib.suppress(OSError):  # One that has just ended must not hide the others.
-                if os.getsid(child.pid) != leader:
-                    members.append(child)
     for pid in sorted(psutil.pids(), key=lambda pid: pid == leader):
         with contextlib.suppress(OSError, psutil.Error):
-            if pid and os.getsid(pid) == leader:
+            session = os.getsid(pid) if pid else None
+            if session == leader or (
+                session == pid and psutil.Process(pid).cmdline()[3:5] == [RANK, str(leader)]
+            ):
                 members.append(psutil.Process(pid))
     return members
 

@@ -14,6 +14,7 @@ from rollouts.engines.vllm.install import HOW_TO_INSTALL, vllm_python
 from rollouts.engines.vllm.serving import Serving
 from rollouts.errors import CoppiceError
 from rollouts.runtime.processes import ManagedProcess, OutputTail, describe_exit
+from rollouts.sandbox.running import despite_cancellation
 
 SHOWN_CHARS = 1500
 STOP_SECONDS = 5
@@ -48,7 +49,7 @@ class VllmProcess:
     async def stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            await asyncio.to_thread(process.stop, STOP_SECONDS)
+            await despite_cancellation(asyncio.to_thread(process.stop, STOP_SECONDS))
 
     def ending(self) -> str | None:
         """How it ended, if it has."""

@@ -2,8 +2,8 @@ import json
 import re
 
 import pytest
-from routing.exceptions import ConnectionClosed, InvalidStatus
-from routing.sync.client import connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
 
 from tests.webapp.projects.conftest import person
 from webapp import routing

@@ -131,7 +131,7 @@ class Coordinator:
 
     async def _first_failure(self) -> CoppiceError:
         while not (cause := self._rendezvous.outcome()):
-            if loss := await self._node.loss() or self._silence():
+            if loss := self._node.loss() or self._silence():
                 self._rendezvous.conclude(loss)
             else:
                 await asyncio.sleep(POLL_SECONDS)

@@ -38,7 +38,7 @@ class Node(SubprocessContext):
         # On the main thread it would take SIGTERM over, which is how a job is asked to save and pause.
         await despite_cancellation(asyncio.to_thread(self.start))
 
-    async def loss(self) -> ProcessLost | None:
+    def loss(self) -> ProcessLost | None:
         """How a process has ended, if one has."""
         # Not `wait`, which first waits for the others' end. By then a broken connection has been given the blame.
         for place, handler in self.subprocess_handlers.items():
