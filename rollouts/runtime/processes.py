@@ -96,13 +96,14 @@ class ManagedProcess:
 
     def stop(self, grace_seconds: float, **how: Any) -> bool:
         """As `stop_tree`."""
-        with self._input:
+        with contextlib.closing(self._input):
             is_gone = self.status is not None or stop_tree(psutil.Process(self.pid), grace_seconds, **how)
             if self._tethered:  # Those whose parent has died are no descendants any more.
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+            # It shows as a zombie while its other threads still hold its memory and its ports.
+            self._process.wait(KILL_SECONDS if is_gone else 0)
         return is_gone
 
 

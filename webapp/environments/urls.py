@@ -1,9 +1,8 @@
 from django.urls import path
-from rest_framework.routers import SimpleRouter
 
-from webapp.environments.api import data as data_api
-from webapp.environments.api import records as records_api
-from webapp.environments.views import connection_tests, data, previews, records
+from webapp.api.generics import routes_of
+from webapp.environments import api as rest
+from webapp.environments.views import data, records
 
 pages = [
     path("datasets/", records.dataset_list, name="datasets"),
@@ -17,26 +16,28 @@ pages = [
     path("environments/new/", records.edit_environment, name="environment-new"),
     path("environments/<int:pk>/", records.environment_detail, name="environment"),
     path("environments/<int:pk>/edit/", records.edit_environment, name="environment-edit"),
-    path("environments/new/test/", connection_tests.of_form, name="environment-new-test"),
-    path("environments/<int:pk>/edit/test/", connection_tests.of_form, name="environment-edit-test"),
-    path("environments/<int:pk>/test/", connection_tests.of_saved, name="environment-test"),
-    path("connection-tests/<int:pk>/", connection_tests.progress, name="connection-test"),
-    path("environments/<int:pk>/preview/", previews.preview, name="environment-preview"),
+    path("environments/new/test/", records.test_form, name="environment-new-test"),
+    path("environments/<int:pk>/edit/test/", records.test_form, name="environment-edit-test"),
+    path("environments/<int:pk>/test/", records.test_saved, name="environment-test"),
+    path("connection-tests/<int:pk>/", records.follow_test, name="connection-test"),
+    path("environments/<int:pk>/preview/", data.preview, name="environment-preview"),
 ]
 
-router = SimpleRouter(use_regex_path=False)
-router.register("datasets", records_api.Datasets)
-router.register("environments", records_api.Environments)
-router.register("connection-tests", records_api.ConnectionTests)
-router.register("hub-imports", data_api.HubImports)
-router.register("prompt-previews", data_api.PromptPreviews)
 
 api = [
-    *router.urls,
-    path("datasets/<int:pk>/rows/", records_api.Rows.as_view(), name="dataset-rows"),
-    path("environments/<int:pk>/revisions/", records_api.Revisions.as_view(), name="environment-revisions"),
-    path("datasets/<int:pk>/duplicates/", data_api.DatasetActions.as_view({"get": "duplicates"})),
-    path("datasets/<int:pk>/deduplicate/", data_api.DatasetActions.as_view({"post": "deduplicate"})),
-    path("datasets/<int:pk>/split/", data_api.DatasetActions.as_view({"post": "split"})),
-    path("environments/<int:pk>/data-check/", data_api.DataChecks.as_view({"get": "retrieve"})),
+    *routes_of(
+        {
+            "datasets": rest.Datasets,
+            "environments": rest.Environments,
+            "connection-tests": rest.ConnectionTests,
+            "hub-imports": rest.HubImports,
+            "prompt-previews": rest.PromptPreviews,
+        }
+    ),
+    path("datasets/<int:pk>/rows/", rest.Rows.as_view(), name="dataset-rows"),
+    path("environments/<int:pk>/revisions/", rest.Revisions.as_view(), name="environment-revisions"),
+    path("datasets/<int:pk>/duplicates/", rest.DatasetActions.as_view({"get": "duplicates"})),
+    path("datasets/<int:pk>/deduplicate/", rest.DatasetActions.as_view({"post": "deduplicate"})),
+    path("datasets/<int:pk>/split/", rest.DatasetActions.as_view({"post": "split"})),
+    path("environments/<int:pk>/data-check/", rest.DataChecks.as_view({"get": "retrieve"})),
 ]

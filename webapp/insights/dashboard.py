@@ -62,9 +62,7 @@ def page_of(run: Run, *, everything: bool = False) -> dict[str, Any]:
 
 def health_of(run: Run) -> dict[str, Any]:
     findings = list(Finding.objects.filter(run=run).order_by("-active", "id"))
-    answers = answers_of(run, findings)
-    questions = {"moving": answers.moving, "learning": answers.learning, "correct": answers.correct}
-    return {"answers": questions, "findings": findings}
+    return {"answers": vars(answers_of(run, findings)), "findings": findings}
 
 
 def snapshot(run: Run) -> dict[str, Any]:
@@ -86,13 +84,8 @@ def snapshot(run: Run) -> dict[str, Any]:
     }
 
 
-def evaluations_of(run: Run) -> list[Evaluation]:
-    """Newest first."""
-    return list(run.evaluations.order_by("-step"))
-
-
 def latest_evaluations(run: Run, *, everything: bool = False) -> list[Evaluation]:
-    return evaluations_of(run) if everything else list(run.evaluations.order_by("-step")[:EVALUATIONS_SHOWN])
+    return list(run.evaluations.order_by("-step")[: None if everything else EVALUATIONS_SHOWN])
 
 
 def checkpoints_of(run: Run, *, everything: bool = False) -> list[tuple[Checkpoint, Evaluation | None]]:

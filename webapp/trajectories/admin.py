@@ -1,4 +1,5 @@
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
@@ -17,37 +18,30 @@ from webapp.trajectories.search.query import Search
 from webapp.trajectories.templatetags.conversations import render_conversation
 
 MATCHES_AT_ONCE = 200
+STOPS = [reason for reason, _ in STOP_REASONS]
+REWARDS: dict[str, dict[str, Any]] = {
+    "Unscored": {"reward__isnull": True},
+    "0 or less": {"reward__lte": 0},
+    "Between 0 and 1": {"reward__gt": 0, "reward__lt": 1},
+    "1 or more": {"reward__gte": 1},
+}
 
 
-def _choices(field: str, choices: list[tuple[str, str]]) -> type[admin.SimpleListFilter]:
-    """Django's own filter would read the whole table for its values."""
+def _choices(field: str, values: Iterable[str]) -> type[admin.SimpleListFilter]:
+    """Django's own filter would read the whole table for its values. A dict gives each its own lookups."""
 
     class Choices(admin.SimpleListFilter):
         title, parameter_name = field.replace("_", " "), field
 
         def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-            return choices
+            return [(value, value) for value in values]
 
         def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+            if isinstance(values, dict):
+                return queryset.filter(**values.get(self.value(), {}))
             return queryset.filter(**{field: self.value()}) if self.value() else queryset
 
     return Choices
-
-
-class RewardFilter(admin.SimpleListFilter):
-    title = parameter_name = "reward"
-    CONDITIONS: ClassVar[dict[str, dict[str, Any]]] = {
-        "Unscored": {"reward__isnull": True},
-        "0 or less": {"reward__lte": 0},
-        "Between 0 and 1": {"reward__gt": 0, "reward__lt": 1},
-        "1 or more": {"reward__gte": 1},
-    }
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(label, label) for label in self.CONDITIONS]
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return queryset.filter(**self.CONDITIONS.get(self.value() or "", {}))
 
 
 class LargeTableAdmin(EvidenceAdmin):
@@ -101,19 +95,13 @@ class ConversationAdmin(TextAdmin):
 
 @admin.register(Group)
 class GroupAdmin(LargeTableAdmin):
+    page = "pages:group"
     list_display = ["__str__", "run", "environment__name", "status", "step", "task", "version", "created_at"]
-    list_select_related = ["run", "environment"]
     list_filter = ["status", "run"]
     search_fields = ["run__name"]
 
-    def view_on_site(self, group: Group) -> str:
-        return reverse("pages:group", args=[group.pk])
-
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         return [*super().get_readonly_fields(request, obj), "its_rollouts"]
-
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
-        return self.get_readonly_fields(request, obj)
 
     def its_rollouts(self, group: Group) -> str:
         path = reverse("admin:trajectories_rollout_changelist")
@@ -123,9 +111,10 @@ class GroupAdmin(LargeTableAdmin):
 @admin.register(Rollout)
 class RolloutAdmin(ConversationAdmin):
     rollout_id = "id"
+    page = "pages:rollout"
     list_display = ["__str__", "run", "step", "scored", "reply", "advantaged", "stop_reason"]
     list_select_related = ()
-    list_filter = [_choices("stop_reason", STOP_REASONS), RewardFilter, "group__status", "run"]
+    list_filter = [_choices("stop_reason", STOPS), _choices("reward", REWARDS), "group__status", "run"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Rollout]:
         return (
@@ -134,9 +123,6 @@ class RolloutAdmin(ConversationAdmin):
 
     def rollouts_of(self, rows: QuerySet[Any]) -> QuerySet[Rollout]:
         return rows.prefetch_related(None)
-
-    def view_on_site(self, rollout: Rollout) -> str:
-        return reverse("pages:rollout", args=[rollout.pk])
 
     def step(self, rollout: Rollout) -> int | str | None:
         return f"{rollout.group.version} (evaluation)" if rollout.group.evaluation_id else rollout.group.step
@@ -157,11 +143,7 @@ class RolloutAdmin(ConversationAdmin):
 class CallAdmin(ConversationAdmin):
     list_display = ["__str__", "rollout__run", "parent", "tokens", "finish_reason", "trained"]
     list_select_related = ["rollout__run"]
-    list_filter = [
-        "trained",
-        _choices("finish_reason", [("stop", "stop"), ("length", "length")]),
-        "rollout__run",
-    ]
+    list_filter = ["trained", _choices("finish_reason", ["stop", "length"]), "rollout__run"]
 
     def view_on_site(self, call: Call) -> str:
         return reverse("pages:rollout-tokens", args=[call.rollout_id])
@@ -179,15 +161,5 @@ class TranscriptAdmin(TextAdmin):
         return Truncator(transcript.text[:200]).chars(120)
 
 
-@admin.register(Vocabulary)
-class VocabularyAdmin(EvidenceAdmin):
-    hidden = ("pieces", "ends")
-
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Vocabulary]:
-        return super().get_queryset(request).defer(*self.hidden)
-
-
-@admin.register(RunVocabulary)
-class RunVocabularyAdmin(EvidenceAdmin):
-    list_display = ["__str__", "run"]
-    list_select_related = ["run"]
+admin.site.register(Vocabulary, EvidenceAdmin, hidden=("pieces", "ends"))
+admin.site.register(RunVocabulary, EvidenceAdmin, list_display=["__str__", "run"])

@@ -9,6 +9,7 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import generics, mixins, serializers
 from rest_framework.decorators import action
+from rest_framework.pagination import Cursor
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -16,6 +17,8 @@ from rollouts.errors import InvalidInput
 from rollouts.traces import traces
 from webapp.api.filters import WholeNumber
 from webapp.api.generics import ListWithin
+from webapp.api.paging import Paging
+from webapp.api.serializers import validated
 from webapp.projects.api_base import Records
 from webapp.runs.models import Run
 from webapp.trajectories import serializers as shapes
@@ -24,7 +27,6 @@ from webapp.trajectories.groups import with_rewards
 from webapp.trajectories.models import Group, Rollout
 from webapp.trajectories.search import curve
 from webapp.trajectories.search.filters import SPLITS, AllRolloutFilters, RolloutFilters
-from webapp.trajectories.search.paging import SearchPaging
 from webapp.trajectories.search.query import Search
 from webapp.trajectories.serializers import ONLY_IN_DETAIL, ROLLOUTS
 from webapp.trajectories.stored_calls import calls_of
@@ -60,10 +62,21 @@ class ExportOptions(serializers.Serializer[Any]):
     calls = serializers.BooleanField(default=False, help_text="Adds each call's tokens to JSONL.")
 
 
-def _options(serializer: type[serializers.Serializer[Any]], request: Request) -> dict[str, Any]:
-    checked = serializer(data=request.query_params.dict())
-    checked.is_valid(raise_exception=True)
-    return dict(checked.validated_data)
+class SearchPaging(Paging):
+    """The same cursors, but a page ends where its search did, which may be short of a full one."""
+
+    def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any]:
+        self.base_url, cursor = request.build_absolute_uri(), self.decode_cursor(request)
+        self._found = Search(request.query_params, view.kwargs.get("pk")).find(
+            self.get_page_size(request) or 1,
+            int(cursor.position) if cursor and cursor.position else None,
+            newest_first=view.ordering == ["-id"],
+        )
+        return list(queryset.filter(pk__in=self._found.ids).order_by(*view.ordering))
+
+    def get_next_link(self) -> str | None:
+        after = self._found.next
+        return None if after is None else self.encode_cursor(Cursor(offset=0, reverse=False, position=after))
 
 
 class Rollouts(mixins.ListModelMixin, Records):
@@ -83,7 +96,7 @@ class Rollouts(mixins.ListModelMixin, Records):
     @action(detail=True)
     def tokens(self, request: Request, pk: int) -> Response:
         """One of its traces, token by token."""
-        rollout, number = self.get_object(), _options(TraceOptions, request)["trace"]
+        rollout, number = self.get_object(), validated(TraceOptions, request.query_params.dict())["trace"]
         calls = calls_of(rollout)
         chains = sorted(traces(calls)) or [[]]
         if number > len(chains):
@@ -115,7 +128,7 @@ class RunCurve(SearchView):
     @extend_schema(parameters=[CurveOptions], responses=shapes.SearchCurveSerializer, filters=True)
     def get(self, request: Request, pk: int) -> Response:
         """A search as a curve over the run. Filters on steps, `split` and `group` are ignored."""
-        seconds = _options(CurveOptions, request)["seconds"]
+        seconds = validated(CurveOptions, request.query_params.dict())["seconds"]
         return Response(curve.curve_of(get_object_or_404(Run, pk=pk), request.query_params, seconds))
 
 
@@ -128,7 +141,8 @@ class RunExport(SearchView):
     def get(self, request: Request, pk: int | None = None) -> StreamingHttpResponse:
         """Every match of a search as a file, oldest first."""
         run = None if pk is None else get_object_or_404(Run.objects.only("id"), pk=pk).pk
-        options, name = _options(ExportOptions, request), f"run-{run}-rollouts" if run else "rollouts"
+        options = validated(ExportOptions, request.query_params.dict())
+        name = f"run-{run}-rollouts" if run else "rollouts"
         return export_response(
             Search(request.query_params, run), name, options["format"], calls=options["calls"]
         )

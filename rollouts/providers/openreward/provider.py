@@ -1,6 +1,6 @@
 """Plays an OpenReward task: the server's prompt, then its tools until one says `finished`."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from rollouts.providers.openreward.client import Client
 from rollouts.providers.openreward.config import OpenRewardSettings
 from rollouts.providers.openreward.events import ToolRaised
 from rollouts.providers.openreward.session import Session
-from rollouts.providers.tool_loop import ToolResult, converse
+from rollouts.providers.tool_loop import ToolResult, converse, in_openai_form
 from rollouts.types import Outcome, Row, Task, ToolCall
 
 
@@ -33,20 +33,14 @@ async def open_openreward(config: OpenRewardSettings, resources: Resources) -> A
         connector=connector, headers=headers, cookie_jar=aiohttp.DummyCookieJar()
     ) as http:
         catalogue = await discover(Client(http, config.url, config.timeout), config)
-        session_secrets = {name: secrets[name] for name in config.session_secrets}
-        yield OpenReward(config, catalogue, session_secrets, ExceptionWatch(resources.notify))
+        yield OpenReward(config, catalogue, resources)
 
 
 class OpenReward(Provider):
-    def __init__(
-        self,
-        config: OpenRewardSettings,
-        catalogue: Catalogue,
-        secrets: Mapping[str, str],
-        exceptions: ExceptionWatch,
-    ) -> None:
-        self._config, self._catalogue, self._secrets = config, catalogue, secrets
-        self._exceptions = exceptions
+    def __init__(self, config: OpenRewardSettings, catalogue: Catalogue, resources: Resources) -> None:
+        self._config, self._catalogue = config, catalogue
+        self._secrets = {name: resources.secrets[name] for name in config.session_secrets}
+        self._exceptions = ExceptionWatch(resources.notify)
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
         config, session = self._config, Session(self._catalogue)
@@ -55,14 +49,9 @@ class OpenReward(Provider):
             messages = task.messages
             if not any(message["role"] == "user" for message in messages):
                 messages = [*messages, {"role": "user", "content": session.prompt}]
-            outcome = await converse(
-                policy,
-                messages,
-                [tool.in_openai_form() for tool in session.offered.tools],
-                partial(self._telling, session) if config.on_exception == "tell" else session.call,
-                max_turns=config.max_turns,
-                max_result_chars=config.max_result_chars,
-            )
+            tools = [in_openai_form(**tool.model_dump()) for tool in session.offered.tools]
+            run_tool = partial(self._telling, session) if config.on_exception == "tell" else session.call
+            outcome = await converse(policy, messages, tools, run_tool, config)
             if outcome.stop_reason in ("stop", "length") and not session.finished:
                 await session.submit(outcome.messages[-1].get("content") or "")
         return replace(

@@ -131,11 +131,12 @@ class Coordinator:
 
     async def _first_failure(self) -> CoppiceError:
         while not (cause := self._rendezvous.outcome()):
-            if loss := await self._node.loss() or self._silence():
+            if loss := self._node.loss() or self._silence():
                 self._rendezvous.conclude(loss)
             else:
                 await asyncio.sleep(POLL_SECONDS)
-        await asyncio.to_thread(self._node.close)  # Which ends any wait for them.
+        # Which ends any wait for them. Not awaited: one that is stuck in a collective may be slow to die.
+        self._start(asyncio.to_thread(self._node.close))
         if self._ranks:
             with contextlib.suppress(TimeoutError, RuntimeError):
                 await asyncio.wait_for(asyncio.to_thread(self._ranks.abort), CLOSE_SECONDS)
