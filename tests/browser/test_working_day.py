@@ -106,7 +106,7 @@ def repair(page, run):
     press(page, "Save and rescore")
     press(page, "Rescore")
     expect(page.locator("#rescore:not([hx-get])")).to_be_visible(timeout=PATIENT)
-    expect(page.locator("#change-flipped")).to_have_text(re.compile(rr"Flipped\s+[1-9]"))
+    expect(page.locator("#change-flipped")).to_have_text(re.compile(r"Flipped\s+[1-9]"))
     follow(page, "Fork from step 4")
     press(page, "Launch fork")
     expect(page.locator("#lineage")).to_contain_text("Forked from")
