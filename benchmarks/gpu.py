@@ -2,26 +2,15 @@
 
 import asyncio
 import gc
-import tempfile
-from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
-from rollouts.collection.mixture import Source
-from rollouts.environment import EnvironmentSpec
+from benchmarks.bare import train
 from rollouts.errors import CoppiceError
-from rollouts.prompts.tasks import Tasks
-from rollouts.schema import parse
-from trainer.config import RunConfig
-from trainer.jobs.training import TrainingJob, open_training
-from trainer.store.memory import MemoryStore
 
-# No two replies score alike, so no group is flat and every step costs its whole work.
-REWARD = "import zlib\n\ndef reward(completion):\n    return zlib.crc32(completion.encode()) / 2**32\n"
-ROWS = [{"prompt": f"Explain step by step how to multiply {n} by {n + 17}."} for n in range(11, 523)]
 COLUMNS = {
     "step_seconds": "Seconds a step",
     "tokens_per_second": "Tokens a second",
@@ -29,19 +18,6 @@ COLUMNS = {
     "logprob_gap": "Logprob gap",
     "peak_memory_mb": "Learner's peak, MiB",
 }
-
-
-async def train(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    spec = parse(EnvironmentSpec, {"rewards": [{"kind": "python", "code": REWARD}]})
-    sources, store = [Source("sums", spec, Tasks("sums", ROWS, spec))], MemoryStore()
-    with tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as name:
-        folder = Path(name)
-        job = TrainingJob(
-            parse(RunConfig, settings), sources, lambda step: folder / str(step), folder / "weights"
-        )
-        async with open_training(job, store) as training:
-            await training.run()
-    return [step.metrics for step in store.steps[1:]]  # The first includes the warm-up.
 
 
 def main(

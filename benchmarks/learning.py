@@ -15,6 +15,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     **{
         f"{name}-{age}": {**base, "max_staleness": age} for name, base in OBJECTIVES.items() for age in (0, 4)
     },
+    "qlora": {**LORA, "base_weights": "nf4"},
     "distill": {"loss": {"name": "distill", "teacher": "HuggingFaceTB/SmolLM2-360M-Instruct"}},
 }
 

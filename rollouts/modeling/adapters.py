@@ -49,6 +49,21 @@ def adapter_rank(folder: Path) -> int:
     return int(max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()]))
 
 
+def is_plain_lora(folder: Path) -> bool:
+    """Whether it only adds a product of two matrices to each layer, and so need not read the layer's own."""
+    config = json.loads((folder / CONFIG_FILE).read_text())
+    extras = (
+        "use_dora",
+        "modules_to_save",
+        "lora_bias",
+        "target_parameters",
+        "fan_in_fan_out",
+        "trainable_token_indices",
+    )
+    is_zeroed = config.get("init_lora_weights", True) in (True, False, "gaussian")
+    return is_zeroed and config.get("bias", "none") == "none" and not any(map(config.get, extras))
+
+
 def trained_on(folder: Path) -> BaseWeights:
     """How the base was held while this adapter was trained, if a checkpoint's manifest says so."""
     manifest = folder / "coppice.json"
@@ -129,15 +144,8 @@ def freeze_adapter(adapter: Any) -> Any:
     """The model with the adapter as a part of it. It is merged, unless the weights are narrow and it is plain LoRA."""
     from peft.tuners.lora import LoraLayer
 
-    config, layers = (
-        adapter.peft_config["default"],
-        [each for each in adapter.modules() if isinstance(each, LoraLayer)],
-    )
-    is_plain = (
-        config.bias == "none"
-        and not (config.modules_to_save or config.lora_bias)
-        and all(isinstance(each.base_layer, FastLinear) and not each.lora_variant for each in layers)
-    )
+    layers = [each for each in adapter.modules() if isinstance(each, LoraLayer)]
+    is_plain = all(isinstance(each.base_layer, FastLinear) for each in layers)
     if not is_plain or all(each.dtype == torch.float32 for each in adapter.parameters()):
         module = widen_module(adapter).merge_and_unload()
     else:

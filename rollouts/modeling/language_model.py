@@ -124,7 +124,9 @@ class LanguageModel:
                 # Chunks and their scaling of scores count from the row's start, which a short trial would miss.
                 if not getattr(self.config, "attention_chunk_size", None):
                     with suppress(Exception):
-                        self.takes_padding = agrees(self._left_padded())
+                        self.takes_padding = len(padded := self._left_padded()) == len(TRUNK) and agrees(
+                            padded
+                        )
 
     def _try_tree(self, tree: Tree, agrees: Callable[[Tensor], bool]) -> None:
         kinds = getattr(self.config, "layer_types", None) or []
@@ -148,10 +150,16 @@ class LanguageModel:
         return self._forward(np.asarray(tokens)[slots]).flatten(0, 1)[first_places]
 
     def _left_padded(self) -> Tensor:
+        """As `RowDecoder` would compute the trunk: a padded prompt, and then one more token."""
         mask = torch.tensor([[0, 0] + [1] * len(TRUNK)], device=self.device)
-        return self._forward(
-            [[3, 3, *TRUNK]], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(0)
-        )[0, 2:]
+        ids, positions = torch.tensor([[3, 3, *TRUNK]], device=self.device), (mask.cumsum(1) - 1).clamp(0)
+        first = self.body(
+            input_ids=ids[:, :-1], attention_mask=mask[:, :-1], position_ids=positions[:, :-1], use_cache=True
+        )
+        last = self.body(
+            input_ids=ids[:, -1:], attention_mask=mask, position_ids=positions[:, -1:], cache=first.cache
+        )
+        return torch.cat([first.last_hidden_state[0, 2:], last.last_hidden_state[0]])
 
     def _forward(self, rows: Any, **inputs: Any) -> Tensor:
         with self.autocast():

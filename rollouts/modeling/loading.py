@@ -14,6 +14,7 @@ from rollouts.modeling.adapters import (
     attach_adapter,
     freeze_adapter,
     is_adapter,
+    is_plain_lora,
     original_base,
     trained_on,
     widen_module,
@@ -53,10 +54,11 @@ def load_module(
     if not is_adapter(folder):
         return _load_whole(folder, name, device, base_weights, shard)
     held = min(base_weights, trained_on(folder), key=NARROWEST_FIRST.index)
-    is_merged = base_weights == "float32"
-    base = load_module(adapter_base(folder), name, device, held, None if is_merged else shard)
-    module = freeze_adapter(attach_adapter(base, folder))
-    return widen_module(module).requires_grad_() if is_merged else module
+    if base_weights == "float32" or not is_plain_lora(folder):
+        base = widen_module(load_module(adapter_base(folder), name, device, held))
+    else:
+        base = load_module(adapter_base(folder), name, device, held, shard)
+    return freeze_adapter(attach_adapter(base, folder))
 
 
 def _load_whole(

@@ -28,9 +28,9 @@ def is_matrix(layer: nn.Module, weight: Tensor) -> bool:
     return (weight.ndim == 2 and _has_plain_matrix(layer)) or (weight.ndim == 3 and _holds_experts(layer))
 
 
-def takes_nf4(weight: Tensor) -> bool:
-    """A matrix with few rows, such as a router's, saves little and matters much."""
-    return weight.shape[-1] % BLOCK == 0 and weight.shape[-2] >= BLOCK
+def takes_nf4(layer: nn.Module, weight: Tensor) -> bool:
+    """A matrix with few rows, such as a router's, saves little and matters much. peft misreads a packed Conv1D."""
+    return not isinstance(layer, Conv1D) and weight.shape[-1] % BLOCK == 0 and weight.shape[-2] >= BLOCK
 
 
 def bitsandbytes(setting: str = "base_weights: nf4") -> Any:

@@ -47,7 +47,7 @@ def placing(
         if threading.get_ident() != thread or not is_read:
             return None
         weight, is_large = loaded.detach(), is_matrix(layer, loaded) and layer not in read_raw
-        if is_large and base_weights == "nf4" and layer in in_layers and takes_nf4(weight):
+        if is_large and base_weights == "nf4" and layer in in_layers and takes_nf4(layer, weight):
             weight = to_nf4(weight.to(device))
         elif weight.is_floating_point():
             dtype = torch.bfloat16 if is_large and base_weights != "float32" else torch.float32

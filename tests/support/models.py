@@ -44,7 +44,8 @@ ARCHITECTURES = {
         "linear_value_head_dim": 8,
         "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]},
     },
-    # These two take no tree. Only the first takes padding.
+    # These three take no tree. Only the first takes padding.
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "llama4_text": {
         **_SHAPE,

@@ -13,6 +13,8 @@ from rollouts.engines.torch_engine import TorchEngine
 from rollouts.modeling.device import on_device
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.loading import load_module
+from rollouts.types import Call
+from tests.support.families import load_plain, save_family
 from tests.support.models import ARCHITECTURES, save_tiny_model
 
 
@@ -36,7 +38,7 @@ def count_tokens(model):
 
 @torch.no_grad()
 def plain_logprobs(module, call, temperature=1.0):
-    logits = module(torch.tensor([call.ids])).logits[0, len(call.prompt_ids) - 1 : -1]
+    logits = module(torch.tensor([call.ids[:-1]])).logits[0, len(call.prompt_ids) - 1 :]
     return (logits / temperature).log_softmax(-1)
 
 
@@ -75,6 +77,60 @@ async def test_a_shared_prefix_is_computed_once_and_finished_calls_leave(tiny_mo
     assert counts[0] == len(system) + 2 and counts[1] <= 8 and counts[2] <= 4 and len(counts) == 3
     await engine.generate(request([*first.ids, 5, 6], max_tokens=1))
     assert counts[3] == 3  # The last sampled token and the two after it.
+
+
+async def test_a_recurrent_model_goes_on_from_the_states_that_it_kept(tmp_path):
+    folder = save_family(tmp_path, "qwen3_5")
+    (engine, model), module = engine_of(folder), load_plain(folder)
+    counts, system = count_tokens(model), list(range(10, 110))
+
+    async def computed(*prompts):
+        counts.clear()
+        calls = await asyncio.gather(
+            *(engine.generate(request(each, seed)) for seed, each in enumerate(prompts))
+        )
+        for call in calls:
+            assert_exact(module, call)
+        return counts[0], calls[0]
+
+    count, first = await computed(*[[*system, 3, 4]] * 3)
+    assert count == len(system) + 2 and len(counts) == 6
+    assert (await computed([*first.ids, 5, 6]))[0] == 3
+    assert (await computed([*system, 5]))[0] == len(system) + 1  # No call had parted there,
+    assert (await computed([*system, 6]))[0] == 1  # but now one has.
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "phi"])
+async def test_states_survive_any_traffic_and_stay_few(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollouts.engines.prefix_cache.INITIAL_SLOTS", 8)
+    monkeypatch.setattr("rollouts.engines.state_cache.SPARE_STATES", 1)
+    folder, chance = save_family(tmp_path, family), random.Random(1)
+    (engine, _), module = engine_of(folder, cache_tokens=120, max_batch=5), load_plain(folder)
+
+    async def converse():
+        prompt = [chance.choice([3, 4]) for _ in range(chance.randint(1, 9))]
+        for _ in range(3):
+            call = await engine.generate(
+                request(prompt, chance.randrange(2), max_tokens=chance.randint(1, 4))
+            )
+            for at, logprob in enumerate(call.logprobs):  # Under LongRoPE each token has its own row.
+                assert_exact(
+                    module, Call(prompt + call.output_ids[:at], call.output_ids[at : at + 1], [logprob], [])
+                )
+            prompt = call.ids[: chance.randint(len(prompt), len(call.ids))] + [9] * chance.randrange(3)
+
+    await asyncio.gather(*(converse() for _ in range(16)))
+    assert family == "phi" or engine._decoder._cache.states._size <= 1 + 4 * 5
+
+
+@pytest.mark.parametrize(("architecture", "batches"), [("bloom", 1), ("mamba", 2)])
+async def test_rows_are_decoded_in_batches(architecture, batches, tmp_path):
+    engine, model = engine_of(save_tiny_model(tmp_path, architecture))
+    counts = count_tokens(model)
+    await asyncio.gather(
+        *(engine.generate(request([7] * length, seed)) for length in (4, 5) for seed in range(4))
+    )
+    assert len(counts) == 6 * batches
 
 
 async def test_a_call_depends_on_its_seed_and_not_on_its_company(tiny_model):

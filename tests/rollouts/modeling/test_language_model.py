@@ -7,7 +7,7 @@ from rollouts.modeling.files import model_folder
 from rollouts.modeling.fused import fuse_layers
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.linear import linear
-from rollouts.modeling.loading import load_module
+from rollouts.modeling.loading import load_module, load_tokenizer
 from tests.support.models import ARCHITECTURES, save_tiny_model
 
 
@@ -47,11 +47,12 @@ def test_fused_layers_give_the_same_outputs_and_gradients(architecture, tmp_path
 def test_only_models_that_cannot_take_a_tree_fall_back(architecture, tmp_path):
     model = LanguageModel(load_module(save_tiny_model(tmp_path, architecture), "tiny"), "tiny")
     reasons = {
+        "bloom": "a branch gives other results than its own row",
         "mamba": "its recurrent layers are of another kind than the gated delta rule",
         "llama4_text": "it has layers of the kind chunked_attention",
     }
     assert model.why_no_trees == reasons.get(architecture)
-    assert model.takes_padding == (architecture == "mamba")
+    assert model.takes_padding == (architecture == "bloom")
 
 
 def test_a_layer_that_mixes_neighbours_unannounced_is_caught(tiny_model):
@@ -75,3 +76,36 @@ def test_a_folder_without_all_of_a_model_is_refused(tmp_path):
     )
     with pytest.raises(CoppiceError, match=r"lacks weights, such as model\.norm\.weight"):
         load_module(tmp_path, "tiny")
+
+
+def test_a_model_that_magnifies_rounding_keeps_its_trees_and_a_leak_is_still_caught(tiny_model):
+    def touchy(leak):
+        module = load_module(tiny_model, "tiny")
+        module.model.layers[0].register_forward_hook(lambda _, __, output: output + (1e4 * output).sin() / 2)
+        module.model.layers[1].mlp.register_forward_hook(
+            lambda _, __, output: output + leak * output.cumsum(1)
+        )
+        return module
+
+    row = torch.tensor([[5, 9, 14, 7, 11, 20]])
+    own, wide = (each(row).logits.log_softmax(-1) for each in (touchy(0), touchy(0).double()))
+    assert (own - wide).abs().max() > 2e-3
+    assert LanguageModel(touchy(0), "tiny").why_no_trees is None
+    assert "other results" in LanguageModel(touchy(1), "tiny").why_no_trees
+
+
+@pytest.mark.full
+def test_smollm2_keeps_its_trees_after_supervised_steps():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    module, tokenizer = load_module(folder := model_folder(name), name), load_tokenizer(folder, name)
+    optimizer = torch.optim.AdamW(module.parameters(), 1e-4, fused=True)
+    for step in range(12):
+        turns = [
+            {"role": "user", "content": f"Row {step}?"},
+            {"role": "assistant", "content": f"SELECT {step};"},
+        ]
+        ids = tokenizer.apply_chat_template(turns, return_tensors="pt", return_dict=True)["input_ids"]
+        module(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert LanguageModel(module, name).why_no_trees is None

@@ -11,19 +11,16 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from rollouts.modeling import attention
-from rollouts.traces import link_calls
-from rollouts.types import Call, Group, Rollout
+from tests.support.dense import TEMPERATURE, dense_loss, random_groups
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.trainer.algorithm.test_reference_values import SETTINGS
 from trainer.algorithm.batch import make_batch
-from trainer.algorithm.losses import Tokens, token_losses
 from trainer.config import RunConfig
 from trainer.learner import gradients
 from trainer.learner.learner import Learner
 from trainer.learner.models import load_models
 from trainer.learner.rank_worker import RankWorker
 
-TEMPERATURE = 0.7
 LOSSES = {**SETTINGS, **{f"distill_{beta}": {"name": "distill", "beta": beta} for beta in (0, 0.3, 1)}}
 # At its default, gspo would clip every rollout here and leave no gradient to compare.
 LOSSES["gspo"] = {"name": "gspo", "epsilon_low": 0.3, "epsilon_high": 0.3}
@@ -46,75 +43,6 @@ def plain(folder):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
-def distributions(module, call):
-    logits = module(torch.tensor([call.ids]), use_cache=False).logits[0, len(call.prompt_ids) - 1 : -1]
-    return (logits / TEMPERATURE).log_softmax(-1)
-
-
-@torch.no_grad()
-def random_groups(chance, module):
-    """Rollouts that continue, branch, restart and repeat each other, from a sampler near the policy."""
-
-    def tokens(most):
-        return [chance.choice([5, 6, 7]) for _ in range(chance.randint(1, most))]
-
-    def rollout(prompt, reward):
-        calls = []
-        for _ in range(chance.randint(1, 3)):
-            start = (
-                chance.choice([prompt, tokens(4), *(each.ids + tokens(2) for each in calls * 2)])
-                if calls
-                else prompt
-            )
-            call = Call(start, tokens(4), [], [], trained=not calls or chance.random() < 0.8)
-            exact = distributions(module, call)
-            sampler = (exact + torch.randn(exact.shape, generator=noise) / 2).log_softmax(-1)
-            call.logprobs = sampler[range(len(exact)), call.output_ids].tolist()
-            call.top_logprobs, call.top_ids = (part.tolist() for part in sampler.topk(3))
-            calls.append(call)
-        link_calls(calls)
-        return Rollout(calls, reward=reward)
-
-    noise, system = torch.Generator().manual_seed(chance.getrandbits(32)), tokens(5)
-    rewards = [[1.0, 0.0, chance.choice([0.3, None])], [chance.choice([0.0, 0.5]), 0.0]]
-    prompts = [system + tokens(3) for _ in rewards]
-    return [Group(i, [rollout(prompts[i], reward) for reward in rewards[i]], i) for i in range(len(rewards))]
-
-
-def dense_loss(module, other, groups, config):
-    """One row for each call, through transformers alone, with the reductions written out."""
-    by_rollout = []
-    for rollout in (each for group in groups for each in group.rollouts):
-        if calls := [call for call in rollout.calls if call.trained]:
-            policy = torch.cat([distributions(module, call) for call in calls])
-            frozen = torch.cat([distributions(other, call) for call in calls]).detach()
-            ids, sampler, top_ids, top = (
-                torch.tensor([value for call in calls for value in getattr(call, name)])
-                for name in ("output_ids", "logprobs", "top_ids", "top_logprobs")
-            )
-            rows = torch.arange(len(ids))
-            mean_log_ratio = (policy[rows, ids] - sampler).mean().detach()
-            advantages = torch.full([len(ids)], rollout.advantage or 0.0)
-            tokens = Tokens(
-                policy,
-                rows,
-                ids,
-                sampler,
-                advantages,
-                top_ids,
-                top,
-                mean_log_ratio,
-                frozen[rows, ids],
-                frozen,
-            )
-            by_rollout.append(token_losses(config.loss, tokens).values)
-    return {
-        "token": torch.cat(by_rollout).mean(),
-        "rollout": torch.stack([values.mean() for values in by_rollout]).mean(),
-        "constant": torch.cat(by_rollout).sum() / (len(by_rollout) * config.sampling.max_tokens),
-    }[config.loss.reduction]
-
-
 def learner_of(folders, architecture, loss, **options):
     """With a reference and a teacher whose weights are not the policy's."""
     folder, other = folders(architecture, 0), folders(architecture, 1)
@@ -135,8 +63,15 @@ def flat_gradient(module):
     return found
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+# All that take no tree are computed alike, so one of them meets every loss.
+CASES = [
+    (each, loss)
+    for each in ARCHITECTURES
+    for loss in (["gspo"] if each in ("mamba", "llama4_text") else LOSSES)
+]
+
+
+@pytest.mark.parametrize(("architecture", "loss"), CASES)
 def test_packed_gradients_equal_dense_ones(folders, architecture, loss):
     learners = [
         learner_of(folders, architecture, LOSSES[loss], gradient_checkpointing=on) for on in (False, True)
