@@ -34,6 +34,8 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     error: str | None = None
+    id: str | None = field(default=None, compare=False)
+    """Only where the model writes one itself, as Mistral's do."""
 
 
 @dataclass(frozen=True)

@@ -1,54 +1,78 @@
-"""Says in plain turns what a template has no form for: tools, and instructions in mid-conversation."""
+"""Says in plain turns what a template has no form for. `portable.py` says the same in Jinja."""
 
-import json
-from typing import Any
+from dataclasses import dataclass
+from typing import Self
 
-from rollouts.chat.tool_calls import HERMES_EXAMPLE, Tools
+from rollouts.chat.spelling import Spelling
+from rollouts.chat.template import ANSWER, FOLLOW_UP, QUESTION, RESULT, Template
+from rollouts.chat.tool_calls import Tools
 from rollouts.types import Message
 
 
-def spell_out_tools(messages: list[Message], tools: Tools) -> list[Message]:
-    """The same conversation in system, user and assistant text alone, with calls in the Hermes form."""
-    plain: list[Message] = []
-    previous_role = None
-    for message in messages:
-        role, content = message["role"], message.get("content") or ""
-        if role == "tool":
-            result = f"<tool_response>\n{content}\n</tool_response>"
-            if previous_role == "tool":
-                plain[-1]["content"] += f"\n{result}"
-            else:
-                plain.append({"role": "user", "content": result})
-        else:
-            blocks = [_block(call.get("function", call)) for call in message.get("tool_calls") or []]
-            plain.append({"role": role, "content": "\n".join(filter(None, [content, *blocks]))})
-        previous_role = role
-    if not tools:
-        return plain
-    listing = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    guide = f"You can use these tools:\n{listing}\nTo use one, reply with {HERMES_EXAMPLE}"
-    if plain and plain[0]["role"] == "system":
-        return [{"role": "system", "content": f"{plain[0]['content']}\n\n{guide}"}, *plain[1:]]
-    return [{"role": "system", "content": guide}, *plain]
+@dataclass(frozen=True)
+class Fallbacks:
+    """Each is for what the template would refuse or drop."""
 
+    spelling: Spelling | None
+    """For tools and their calls."""
+    first_roles: tuple[str, ...]
+    """These become user text in the first message,"""
+    late_roles: tuple[str, ...]
+    """and these after it."""
+    recasts_stray_results: bool
+    """So does a tool's result that follows no call, such as the answer to a malformed one."""
+    joins_users: bool
+    fills_empty_replies: bool
 
-def late_roles_as_user(messages: list[Message], roles: set[str]) -> list[Message]:
-    """After the first message, these roles become user text. It joins a user's turn, as roles may have to alternate."""
-    plain, follows_late = messages[:1], False
-    for message in messages[1:]:
-        if late := message["role"] in roles:
-            message = {"role": "user", "content": message.get("content") or ""}
-        pair = (plain[-1], message)
-        if (late or follows_late) and all(
-            each["role"] == "user" and isinstance(each.get("content"), str) for each in pair
+    @classmethod
+    def of(cls, template: Template, spelling: Spelling | None) -> Self:
+        def loses(role: str, *before: Message) -> bool:
+            return "Reminded." not in template.probe(
+                *before, {"role": role, "content": "Reminded."}, QUESTION
+            )
+
+        if "Go." not in template.probe(QUESTION):  # User text would be no better off.
+            return cls(spelling, (), (), False, False, False)
+        return cls(
+            spelling,
+            first_roles=("system", "developer") if loses("system") else (),
+            late_roles=tuple(role for role in ("system", "developer") if loses(role, QUESTION, ANSWER)),
+            recasts_stray_results="Done." not in template.probe(QUESTION, ANSWER, RESULT),
+            joins_users=not template.probe(QUESTION, FOLLOW_UP),
+            fills_empty_replies=not template.probe(QUESTION, {**ANSWER, "content": ""}, FOLLOW_UP),
+        )
+
+    def apply(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        if self.spelling and (
+            tools or any(each["role"] == "tool" or "tool_calls" in each for each in messages)
         ):
-            plain[-1] = {"role": "user", "content": "\n\n".join(each["content"] for each in pair)}
-        else:
-            plain.append(message)
-        follows_late = late
-    return plain
+            messages, tools = self.spelling.spell_out(messages, tools)
+        plain: list[Message] = []
+        follows_recast = follows_call = False
+        for message in messages:
+            role = message["role"]
+            if role == "tool":
+                recast = self.recasts_stray_results and not follows_call
+            else:
+                recast = role in (self.late_roles if plain else self.first_roles)
+                follows_call = bool(message.get("tool_calls"))
+            if recast:
+                message = {"role": "user", "content": message.get("content") or ""}
+            elif (
+                self.fills_empty_replies
+                and role == "assistant"
+                and not (follows_call or message.get("content"))
+            ):
+                message = {**message, "content": " "}
+            # What was recast joins a user's turn, as roles may have to alternate.
+            joins = self.joins_users or recast or follows_recast
+            if joins and plain and _is_user_text(plain[-1]) and _is_user_text(message):
+                plain[-1] = {"role": "user", "content": f"{plain[-1]['content']}\n\n{message['content']}"}
+            else:
+                plain.append(message)
+            follows_recast = recast
+        return plain, tools
 
 
-def _block(function: dict[str, Any]) -> str:
-    request = {"name": function.get("name"), "arguments": function.get("arguments", {})}
-    return f"<tool_call>{json.dumps(request, ensure_ascii=False)}</tool_call>"
+def _is_user_text(message: Message) -> bool:
+    return message["role"] == "user" and isinstance(message.get("content"), str)

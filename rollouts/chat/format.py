@@ -1,44 +1,63 @@
 """A tokenizer's chat template, used so that sampled text is never tokenised again."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rollouts.chat.call_forms import call_form
+from rollouts.chat.call_ids import with_call_ids
 from rollouts.chat.encoder import Encoder
-from rollouts.chat.fallback import late_roles_as_user, spell_out_tools
+from rollouts.chat.fallback import Fallbacks
 from rollouts.chat.pieces import pieces_of
-from rollouts.chat.tool_calls import CallForm, Hermes, Llama3, QwenXml, Tools
-from rollouts.errors import CoppiceError
-from rollouts.types import Call, Message, Reply
+from rollouts.chat.reasoning import THINK, reasoning_form
+from rollouts.chat.template import FOLLOW_UP, Template, squeezed
+from rollouts.chat.tool_calls import Tools
+from rollouts.chat.turn_ends import TurnEnds
+from rollouts.types import Call, Message, Reply, ToolCall
 
-_QUESTION: Message = {"role": "user", "content": "Go."}
-
-
-class TemplateRefusal(CoppiceError):
-    """The model's chat template cannot render a conversation."""
+_OPENING_TOKENS = 32
+"""Of a prompt's end: enough to hold the tag with which a template opens the reasoning."""
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
-        if not tokenizer.chat_template:
-            raise CoppiceError(
-                f"Model '{tokenizer.name_or_path}' has no chat template. Choose an instruction-tuned model, "
-                "or a folder with a chat_template.jinja."
-            )
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`template` takes the place of the tokenizer's. The tokens that end its turns are added to `stop_ids`."""
         self._tokenizer = tokenizer
-        self.stop_ids = frozenset({*stop_ids, tokenizer.eos_token_id} - {None})
-        self._encode = Encoder(tokenizer, self.stop_ids)
-        stop_texts = (re.escape(self.decode([token])) for token in self.stop_ids)
+        self.template = Template(tokenizer, template, template_kwargs or {})
+        self._form, spelling, after_call = call_form(self.template, tokenizer)
+        self.fallbacks = Fallbacks.of(self.template, spelling)
+        self.reasoning = reasoning_form(self.template)
+        declared = {*stop_ids, tokenizer.eos_token_id} - {None}
+        self._ends = TurnEnds.of(self.template, tokenizer, declared, after_call)
+        self.stop_ids = self._ends.ids | declared
+        self.encode = Encoder(tokenizer, self.stop_ids)
+        stop_texts = (re.escape(text) for token in self.stop_ids if (text := self.decode([token])))
         self._stop_text = re.compile("|".join(stop_texts) or "(?!)")
-        self._native_form = self._probe_call_form()
-        self._form = self._native_form or Hermes()
-        pondering = {"role": "assistant", "content": "Gone.", "reasoning_content": "Pondered."}
-        self._separates_reasoning = "Pondered.</think>" in self._probe([_QUESTION, pondering], [])
-        self._opens_reasoning = self._probe([_QUESTION], []).endswith("<think>")
-        self._first_only_roles = {role for role in ("system", "developer") if not self._shows_late(role)}
+
+    def warnings(self) -> list[tuple[str, str]]:
+        """What is probably not as the user meant it, each with what to do."""
+        found = [
+            (
+                f"The chat template never reads `{name}`, so it has no effect.",
+                "Correct its name in `chat_template_kwargs`, or remove it.",
+            )
+            for name in self.template.unread_kwargs()
+        ]
+        if not self._ends.ids:
+            problem = (
+                "The chat template ends a reply with no special token, so replies may run on past their turn."
+            )
+            found.append((problem, "Set a `chat_template` that writes `{{ eos_token }}` after each reply."))
+        return found
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
-        return self._encode(self._text(messages, tools))
+        return self.encode(self._text(messages, tools))
 
     def ids_after(
         self, call: Call, reply_index: int, messages: list[Message], tools: Tools
@@ -47,21 +66,34 @@ class ChatFormat:
 
         None if the template rewrites history, as those do that drop earlier reasoning.
         """
-        before, whole = self._text(messages[:reply_index], tools), self._text(messages, tools)
-        if not whole.startswith(before):
+        asked, reply, later = messages[:reply_index], messages[reply_index], messages[reply_index + 1 :]
+        if not (reply.get("tool_calls") or self._ends.kept_in_history):
             return None
-        rest = whole[len(before) :]
+        if reply.get("tool_calls") and self._form.moves_prose:
+            reply = {**reply, "content": ""}
+        rest = self._text_after(asked, [reply, *later], tools)
         # A reply may spell out a stop token in ordinary tokens, and that does not end its turn.
         spelled = len(self._stop_text.findall(self._reply_text(call)))
         ends = list(self._stop_text.finditer(rest))[spelled:]
-        if not ends or not _shows(rest[: ends[0].start()], messages[reply_index]):
+        if not ends or not self._shows(turn := rest[: ends[0].start()], reply):
             return None
-        return self._encode(rest[ends[0].end() if call.finish_reason == "stop" else ends[0].start() :])
+        following = self.encode(rest[len(turn) :])
+        if len(self._ends.ids) > 1:
+            # Then a stop token says who speaks next: it must be the one sampled, and no turn may come before it.
+            if call.finish_reason == "stop" and call.output_ids[-1] != following[0]:
+                return None
+            is_unusual = later and later[0]["role"] not in ("user", "tool")
+            if is_unusual and not self._text_after(asked, [reply, FOLLOW_UP], tools).startswith(turn):
+                return None
+        if call.finish_reason != "stop":
+            return following
+        # Encoded with the stop token, which may absorb the whitespace after it.
+        return following[1:] if following[0] in self.stop_ids else self.encode(rest[ends[0].end() :])
 
     def parse(self, call: Call, tools: Tools) -> Reply:
-        text = self._reply_text(call)
-        reasoning, answer = self._split_reasoning(text)
-        kept_reasoning = reasoning is None and self._begins_with_reasoning(text)
+        text, prompt_end = self._reply_text(call), self.decode(call.prompt_ids[-_OPENING_TOKENS:])
+        reasoning, answer = self.reasoning.split(text, prompt_end) if self.reasoning else (None, text)
+        kept_reasoning = reasoning is None and THINK.begins(text, prompt_end)
         content, tool_calls = (
             self._form.split(answer, tools, begins_with_reasoning=kept_reasoning) if tools else (answer, [])
         )
@@ -69,8 +101,7 @@ class ChatFormat:
         if reasoning is not None:
             message["reasoning_content"] = reasoning
         if tool_calls and not any(each.error for each in tool_calls):
-            functions = ({"name": each.name, "arguments": each.arguments} for each in tool_calls)
-            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+            message["tool_calls"] = list(map(self._in_message, tool_calls))
         return Reply(text, message, tool_calls, call.finish_reason)
 
     def decode(self, ids: list[int]) -> str:
@@ -80,72 +111,33 @@ class ChatFormat:
     def pieces(self) -> list[bytes]:
         return pieces_of(self._tokenizer)
 
-    def _split_reasoning(self, text: str) -> tuple[str | None, str]:
-        """Where the template has no field for reasoning, it stays in the content, or it would be lost."""
-        if not (self._separates_reasoning and self._begins_with_reasoning(text)):
-            return None, text
-        reasoning, _, answer = text.partition("</think>")
-        return reasoning.strip().removeprefix("<think>").strip(), answer.lstrip("\n")
-
-    def _begins_with_reasoning(self, text: str) -> bool:
-        return self._opens_reasoning or text.lstrip().startswith("<think>")
+    def _in_message(self, call: ToolCall) -> Message:
+        sampled_id = {"id": call.id} if call.id and self._form.needs_ids else {}
+        return {
+            **sampled_id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
 
     def _reply_text(self, call: Call) -> str:
         return self.decode(call.output_ids[:-1] if call.finish_reason == "stop" else call.output_ids)
 
     def _text(self, messages: list[Message], tools: Tools) -> str:
-        uses_tools = tools or any(
-            message["role"] == "tool" or "tool_calls" in message for message in messages
-        )
-        if uses_tools and not self._native_form:
-            messages, tools = spell_out_tools(messages, tools), []
-        return self._apply_template(late_roles_as_user(messages, self._first_only_roles), tools)
+        paired = with_call_ids(messages) if self._form.needs_ids else messages
+        return self.template.apply(*self.fallbacks.apply(paired, tools))
 
-    def _apply_template(self, messages: list[Message], tools: Tools) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:
-            roles = ", ".join(message["role"] for message in messages[:12])
-            raise TemplateRefusal(
-                f"The model's chat template refused a conversation ({roles}): {error}"
-            ) from None
-        return text
+    def _text_after(self, asked: list[Message], added: list[Message], tools: Tools) -> str:
+        """What `added` adds to the prompt for `asked`. Nothing if it changes that prompt."""
+        # Both are rendered now, so a date in them is the same unless it changes between the two.
+        for _ in range(2 if "strftime_now" in self.template.source else 1):
+            before, whole = self._text(asked, tools), self._text([*asked, *added], tools)
+            if whole.startswith(before):
+                return whole[len(before) :]
+        return ""
 
-    def _probe(self, messages: list[Message], tools: Tools) -> str:
-        try:
-            return _squeezed(self._apply_template(messages, tools))
-        except TemplateRefusal:
-            return ""
-
-    def _shows_late(self, role: str) -> bool:
-        """Some templates refuse instructions in mid-conversation, and some drop them."""
-        reply, late = {"role": "assistant", "content": "Gone."}, {"role": role, "content": "Reminded."}
-        return "Reminded." in self._probe([_QUESTION, reply, late, _QUESTION], [])
-
-    def _probe_call_form(self) -> CallForm | None:
-        """The form in which the template writes a call, if it lists tools and the form can be read."""
-        function = {"name": "example", "arguments": {"text": "a"}}
-        parameters = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
-        tool = {"name": "example", "description": "Listed.", "parameters": parameters}
-        messages: list[Message] = [
-            _QUESTION,
-            {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]},
-            {"role": "tool", "name": "example", "content": "Done."},
-        ]
-        text = self._probe(messages, [{"type": "function", "function": tool}])
-        forms = (Hermes(), QwenXml(self._tokenizer), Llama3())
-        return next((form for form in forms if form.signature in text and "Listed." in text), None)
-
-
-def _shows(turn: str, reply: Message) -> bool:
-    """Whether a rendered turn still has all that the reply said, its reasoning included."""
-    said = [reply.get("content") or ""]
-    if "reasoning_content" in reply:
-        said.append(f"{reply['reasoning_content']}</think>")
-    return all(_squeezed(text) in _squeezed(turn) for text in said)
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+    def _shows(self, turn: str, reply: Message) -> bool:
+        """Whether a rendered turn still has all that the reply said, its reasoning included."""
+        said = [reply.get("content") or ""]
+        if self.reasoning and "reasoning_content" in reply:
+            said.append(f"{reply['reasoning_content']}{self.reasoning.closing}")
+        return all(squeezed(text) in squeezed(turn) for text in said)

@@ -6,7 +6,7 @@ import logging
 
 from aiohttp import web
 
-from rollouts.chat.format import TemplateRefusal
+from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import ContextFull
 from rollouts.gateway.dialect import Dialect
 from rollouts.gateway.refusals import BadField, EngineFailed, Refusal, Unauthorized

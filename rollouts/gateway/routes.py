@@ -5,8 +5,8 @@ import functools
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rollouts.chat.format import TemplateRefusal
 from rollouts.chat.json_values import read_json
+from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import ContextFull
 from rollouts.gateway.access import MODEL, Access, Accesses
 from rollouts.gateway.anthropic_messages import AnthropicMessages

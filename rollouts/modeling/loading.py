@@ -1,5 +1,6 @@
 """Loads a model and its tokenizer from a folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -112,14 +113,18 @@ def load_tokenizer(folder: Path, name: str) -> Any:
     return tokenizer
 
 
-def chat_format(folder: Path, name: str) -> ChatFormat:
+def chat_format(
+    folder: Path, name: str, template: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+) -> ChatFormat:
     tokenizer = load_tokenizer(folder, name)
     folder = original_base(folder, weights=False)
     has_own = (folder / "generation_config.json").exists()
     stop_ids = (
         GenerationConfig.from_pretrained(folder) if has_own else read_config(folder).get_text_config()
     ).eos_token_id
-    return ChatFormat(tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or ())
+    return ChatFormat(
+        tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or (), template, template_kwargs
+    )
 
 
 def context_length_of(folder: Path) -> int:

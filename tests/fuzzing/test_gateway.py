@@ -12,9 +12,8 @@ from rollouts.policy import recorded_rollout
 from tests.fuzzing.cases import chance, crossed, generated, spoiled
 from tests.fuzzing.effort import deadline
 from tests.fuzzing.gateway_schema import BODIES, SCHEMA
-from tests.rollouts.chat.test_templates import CALLS
 from tests.rollouts.gateway.support import FUNCTION, HELLO, bearer, plain_client, policy
-from tests.support.chat_templates import templated
+from tests.support.chat_templates import CALLS, templated
 from webapp.fields import ExactJSONField
 from webapp.trajectories.transcripts import written_by
 

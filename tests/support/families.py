@@ -114,7 +114,7 @@ FAMILIES = {
         "Attention sinks, sliding windows, experts",
         {**SLIDING, "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131_072},
     ),
-    "mistral": Family("Mistral", "mistral", "mistral_v3", "Sliding windows", {"sliding_window": 4}),
+    "mistral": Family("Mistral", "mistral", "mistral_large_4", "Sliding windows", {"sliding_window": 4}),
     "phi": Family(
         "Phi-3, Phi-4",
         "phi3",
@@ -122,7 +122,9 @@ FAMILIES = {
         "LongRoPE",
         {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 12},
     ),
-    "lfm2": Family("LFM2", "lfm2", "lfm2", "Short convolutions", {"layer_types": ["conv", "full_attention"]}),
+    "lfm2": Family(
+        "LFM2", "lfm2", "lfm2_v2", "Short convolutions", {"layer_types": ["conv", "full_attention"]}
+    ),
 }
 
 

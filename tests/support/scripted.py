@@ -28,7 +28,9 @@ class ScriptedEngine:
         reply = self.script(self.tokenizer.decode(request.prompt_ids))
         await asyncio.sleep(0)
         ids = self.tokenizer.encode(reply) if isinstance(reply, str) else reply
-        ids = [*ids, self.tokenizer.eos_token_id][: request.sampling.max_tokens]
+        if not request.stop_ids.intersection(ids[-1:]):
+            ids = [*ids, self.tokenizer.eos_token_id]
+        ids = ids[: request.sampling.max_tokens]
         finish_reason = "stop" if ids[-1] in request.stop_ids else "length"
         logprobs = [-1 - index / 100 for index in range(len(ids))]
         return Call(request.prompt_ids, ids, logprobs, [0] * len(ids), finish_reason=finish_reason)

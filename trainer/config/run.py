@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rollouts.chat.settings import ChatTemplate, TemplateKwargs
 from rollouts.engines.base import Sampling
 from rollouts.engines.config import EngineConfig
 from rollouts.errors import InvalidInput
@@ -31,6 +32,10 @@ MAX_ROLLOUTS_IN_FLIGHT = 2**20
 class ModelSettings(Settings):
     model: str = Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")
     """A name on the Hugging Face hub, or a folder on the worker."""
+    chat_template: ChatTemplate | None = None
+    """Jinja, in place of the model's own chat template. A base model needs one."""
+    chat_template_kwargs: TemplateKwargs = {}
+    """Variables for the chat template, such as `enable_thinking: false` or `reasoning_effort: low`."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds generation and the order of the dataset's tasks."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -15,6 +15,7 @@ from rollouts.modeling.files import Report
 from rollouts.modeling.loading import chat_format, trainable_folder
 from rollouts.policy import Sampler
 from trainer.config import RunConfig
+from trainer.config.run import ModelSettings
 from trainer.sampling.evaluation import Evaluator
 from trainer.store.base import Reporter, Store
 
@@ -35,13 +36,21 @@ async def fetch_model(name: str, revision: str | None, store: Reporter) -> Path:
     return await asyncio.to_thread(trainable_folder, name, revision, reporter(store))
 
 
-async def checked_chat(folder: Path, name: str, mixture: Mixture) -> ChatFormat:
-    chat = await asyncio.to_thread(chat_format, folder, name)
+async def load_chat(folder: Path, config: ModelSettings) -> ChatFormat:
+    return await asyncio.to_thread(
+        chat_format, folder, config.model, config.chat_template, config.chat_template_kwargs
+    )
+
+
+async def checked_chat(folder: Path, config: ModelSettings, mixture: Mixture) -> ChatFormat:
+    chat = await load_chat(folder, config)
     mixture.check_against(chat)
     return chat
 
 
-async def keep_vocabulary(chat: ChatFormat, store: Store) -> None:
+async def record_chat(chat: ChatFormat, store: Store) -> None:
+    for problem, advice in chat.warnings():
+        await store.notify(f"{problem} {advice}")
     await store.record_vocabulary(await asyncio.to_thread(chat.pieces))
 
 

@@ -28,7 +28,7 @@ async def run_collector(
                 break
         await store.set_phase("Starting the environment")
         async with open_mixture(await sources(), store.notify) as mixture:
-            chat = await checked_chat(folder, config.model, mixture)
+            chat = await checked_chat(folder, config, mixture)
             await follow(store, engine, *sampling_parts(config, mixture, engine, chat, store))
 
 

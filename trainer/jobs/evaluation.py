@@ -13,7 +13,7 @@ from rollouts.errors import CoppiceError
 from rollouts.modeling.adapters import adapter_base, adapter_rank, is_adapter
 from rollouts.policy import Sampler
 from trainer.config import EvaluationConfig
-from trainer.jobs.assembly import checked_chat, fetch_model, keep_vocabulary, opened_environments
+from trainer.jobs.assembly import checked_chat, fetch_model, opened_environments, record_chat
 from trainer.learner.models import held_as_trained
 from trainer.metrics.early_stopping import causes, unscored_reason
 from trainer.sampling.engines import choose, open_replica
@@ -33,8 +33,8 @@ async def run_evaluation(
         folder = checkpoint or await fetch_model(config.model, None, store)
         if checkpoint and config.base_weights == "auto":  # Any other format would score another model.
             config = config.model_copy(update={"base_weights": held_as_trained(checkpoint)})
-        chat = await checked_chat(folder, config.model, mixture)
-        await keep_vocabulary(chat, store)
+        chat = await checked_chat(folder, config, mixture)
+        await record_chat(chat, store)
         weights = Weights(step, f"step-{step}-{secrets.token_hex(4)}", folder, is_adapter(folder))
         base = await asyncio.to_thread(adapter_base, folder) if weights.is_adapter else folder
         rank = adapter_rank(folder) if weights.is_adapter else None

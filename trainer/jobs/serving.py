@@ -20,9 +20,9 @@ from rollouts.gateway.refusals import Refusal
 from rollouts.gateway.server import Gateway
 from rollouts.modeling.device import device_kind, on_device
 from rollouts.modeling.files import model_folder
-from rollouts.modeling.loading import chat_format
 from rollouts.policy import Policy, Sampler
 from trainer.config.run import ModelSettings
+from trainer.jobs.assembly import load_chat
 from trainer.learner.models import held_as_trained, load_frozen
 from trainer.store.manifest import read_manifest
 
@@ -75,7 +75,7 @@ class ServedModels:
             folder = await asyncio.to_thread(model_folder, config.model, read_manifest(folder).model_revision)
         device, held = torch.device(device_kind(config.device)), held_as_trained(self._checkpoint)
         model = await on_device(load_frozen, folder, config.model, config, device, held)
-        return TorchReplica(model, config.engine), await asyncio.to_thread(chat_format, folder, config.model)
+        return TorchReplica(model, config.engine), await load_chat(folder, config)
 
 
 @asynccontextmanager

@@ -17,8 +17,8 @@ from trainer.config import RunConfig
 from trainer.jobs.assembly import (
     checked_chat,
     fetch_model,
-    keep_vocabulary,
     opened_environments,
+    record_chat,
     reporter,
     sampling_parts,
 )
@@ -63,7 +63,7 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
         await store.record_total_steps(total_steps)
         folder = await fetch_model(config.model, manifest.model_revision if manifest else None, store)
         if job.link:
-            await keep_vocabulary(await checked_chat(folder, config.model, mixture), store)
+            await record_chat(await checked_chat(folder, config, mixture), store)
             await environments.aclose()  # The collectors open their own.
             learner, collection, busy = await _separate(job, job.link, store, stack)
         else:
@@ -98,8 +98,8 @@ async def _colocated(
         torch.cuda.set_per_process_memory_fraction(1 - choice.memory_share, 0)
         stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, 0)
     learner = await _learner(job, store, stack)
-    chat = await checked_chat(folder, config.model, mixture)
-    await keep_vocabulary(chat, store)
+    chat = await checked_chat(folder, config, mixture)
+    await record_chat(chat, store)
     engine: TorchEngine | Replica
     batcher = None
     if choice.kind == "torch":

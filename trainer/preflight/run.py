@@ -14,14 +14,15 @@ from typing import cast
 
 import torch
 
-from rollouts.chat.format import ChatFormat, TemplateRefusal
+from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange
+from rollouts.chat.template import TemplateRefusal
 from rollouts.chat.tool_calls import Tools
 from rollouts.collection.faults import TooManyFaults
 from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.errors import CoppiceError, OutOfMemory
-from rollouts.modeling.loading import chat_format, context_length_of
+from rollouts.modeling.loading import context_length_of
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider
 from rollouts.redaction import Redactor
@@ -29,7 +30,7 @@ from rollouts.rewards.scorer import open_scorer
 from rollouts.types import Group, Outcome, Task
 from trainer.algorithm.batch import Sample
 from trainer.config import RunConfig
-from trainer.jobs.assembly import fetch_model
+from trainer.jobs.assembly import fetch_model, load_chat
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.loop import Training
 from trainer.metrics.summaries import peak_memory_mb
@@ -121,7 +122,7 @@ class _Trial:
             folder = await fetch_model(self._config.model, None, store)
             context = await asyncio.to_thread(context_length_of, folder)
             context = min(context, self._config.engine.context_length or context)
-            chat = await asyncio.to_thread(chat_format, folder, self._config.model)
+            chat = await load_chat(folder, self._config)
         async with self._checking("rewards"):
             await self._load_rewards()
         if chat:

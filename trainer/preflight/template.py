@@ -37,7 +37,7 @@ def check_template(
     full = sum(length >= context for length in lengths)
     raisable = "Raise or unset `engine.context_length`" if config.engine.context_length == context else ""
     roomier = raisable or "Choose a model with a longer context"
-    findings = []
+    findings = [Problem("warning", *warning) for warning in chat.warnings()]
     if full:
         findings.append(
             Problem(

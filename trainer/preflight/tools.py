@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from rollouts.chat.format import ChatFormat, TemplateRefusal
+from rollouts.chat.call_forms import HERMES
+from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange
-from rollouts.chat.tool_calls import HERMES_EXAMPLE, Tools
+from rollouts.chat.reasoning import THINK
+from rollouts.chat.template import TemplateRefusal
+from rollouts.chat.tool_calls import Tools
 from rollouts.engines.base import Request, Sampling
 from rollouts.policy import Policy, Sampler, exchanges_of
 from rollouts.types import Call, Message, ToolCall
@@ -15,7 +18,7 @@ from trainer.preflight.report import Check, Problem, counted, excerpt, failure, 
 
 QUESTION: Message = {"role": "user", "content": "Use a tool."}
 EXAMPLES = {"integer": 2, "number": 1.5, "boolean": True, "array": [], "object": {}, "null": None}
-OTHER_MODEL = "Choose a model whose template writes tool calls as Hermes, Qwen or Llama 3 do."
+OTHER_MODEL = "Choose a model, or set a `chat_template`, that writes tool calls in a form that Coppice reads."
 MALFORMED_SHARE = 0.25
 
 
@@ -46,7 +49,7 @@ async def check_tools(chat: ChatFormat, episodes: Sequence[list[Exchange]]) -> C
     )
     calls = [call for exchange in offering for call in exchange.reply.tool_calls]
     errors = [call.error for call in calls if call.error]
-    is_native = HERMES_EXAMPLE not in chat.decode(chat.render([QUESTION], offering[0].tools))
+    is_native = chat.fallbacks.spelling is not HERMES
     if not is_native:
         summary += (
             " The template has no form for tools that Coppice reads, so they are spelled out in the prompt."
@@ -89,7 +92,7 @@ async def round_trip(chat: ChatFormat, tools: Tools) -> tuple[str, list[Problem]
     if not output_ids or output_ids[-1] not in chat.stop_ids:
         problem = "The template ends a tool call with no token at which sampling stops."
         return written, [
-            Problem("failed", problem, "Add its end-of-turn token to the model's `eos_token_id`.")
+            Problem("failed", problem, "Set a `chat_template` that ends each reply with a special token.")
         ]
     policy = Policy(Sampler(_Reciter(output_ids), chat, Sampling()), seed=0)
     reply = await policy.chat([QUESTION], tools)
@@ -116,11 +119,14 @@ def _as_sampled(chat: ChatFormat, tools: Tools, call: ToolCall, result: Message)
         "tool_calls": [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}}],
     }
     prompt = chat.render([QUESTION], tools)
-    if chat.decode(prompt).rstrip().endswith("<think>"):  # The reply must close what the template has opened.
+    opens_reasoning = (chat.reasoning or THINK).begins("", chat.decode(prompt))
+    if opens_reasoning:  # The reply must close what the template has opened.
         turn["reasoning_content"] = "A tool will help."
     whole = chat.render([QUESTION, turn, result], tools)
     shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False)))
     rest = whole[shared:]
+    if opens_reasoning and (closing := (chat.reasoning or THINK).closing) not in chat.decode(rest):
+        rest = chat.encode(closing) + rest  # The template drops reasoning even from the latest turn.
     return rest[: next((at + 1 for at, token in enumerate(rest) if token in chat.stop_ids), len(rest))]
 
 

@@ -10,7 +10,7 @@ from rollouts import Outcome, Policy
 from rollouts.chat.format import ChatFormat
 from rollouts.policy import recorded_rollout
 from rollouts.types import Call
-from tests.support.chat_templates import templated
+from tests.support.chat_templates import CALLS, HERMES, LLAMA, templated, xml
 from tests.support.scripted import play, python_reward, scripted_sampler
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -18,29 +18,6 @@ RESULT = {"role": "tool", "name": "save", "content": "42"}
 TYPES = {"text": "string", "force": "boolean", "count": "integer", "tags": "array"}
 SCHEMA = {"type": "object", "properties": {name: {"type": kind} for name, kind in TYPES.items()}}
 TOOLS = [{"type": "function", "function": {"name": "save", "description": "Saves.", "parameters": SCHEMA}}]
-HERMES = '<tool_call>\n{"name": "save",  "arguments": {"text": "a"}}\n</tool_call>'
-LLAMA = '{"name": "save",  "parameters": {"text": "a"}}'
-
-
-def xml(**parameters):
-    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in parameters.items())
-    return f"<tool_call>\n<function=save>\n{tags}</function>\n</tool_call>"
-
-
-CALLS = {
-    "smollm2": HERMES,
-    "qwen2_5": HERMES,
-    "qwen3": f"<think>\nhm\n</think>\n\n{HERMES}",
-    "qwen3_instruct_2507": HERMES,
-    "qwen3_thinking_2507": f"hm\n</think>\n\n{HERMES}",
-    "qwen3_coder": xml(text="a"),
-    "qwen3_5_nothink": xml(text="a"),
-    "qwen3_5_think": f"hm\n</think>\n\n{xml(text='a')}",
-    "qwen3_6": f"hm\n</think>\n\n{xml(text='a')}",
-    "llama3": HERMES,
-    "llama3_1": f"<|python_tag|>{LLAMA}",
-    "llama3_2": LLAMA,
-}
 
 
 def policy_for(template, replies):
@@ -64,7 +41,8 @@ async def test_a_tool_call_is_read_and_its_result_continues_the_sampled_ids(temp
     assert [(call.name, call.arguments, call.error) for call in reply.tool_calls] == [
         ("save", {"text": "a"}, None)
     ]
-    assert (reply.text, reply.message["content"]) == (CALLS[template], "")
+    assert CALLS[template] in (reply.text, templated(template).decode(first.output_ids))
+    assert reply.message["content"] == ""
     assert reply.message.get("reasoning_content") == ("hm" if "hm" in reply.text else None)
     assert second.parent == 0
     added = second.prompt_ids[len(first.ids) :]
@@ -192,7 +170,12 @@ async def test_an_xml_parameter_may_be_typed_without_a_type(parameter, written, 
 
 @pytest.mark.parametrize("template", CALLS)
 async def test_an_argument_may_hold_the_tag_that_ends_reasoning(template):
-    text = CALLS[template].replace('"a"', '"a</think>b"').replace("\na\n", "\na</think>b\n")
+    text = (
+        CALLS[template]
+        .replace('"a"', '"a</think>b"')
+        .replace("\na\n", "\na</think>b\n")
+        .replace(">a<", ">a</think>b<")
+    )
     assert [call.arguments for call in (await reply_to(template, text)).tool_calls] == [
         {"text": "a</think>b"}
     ]
@@ -206,7 +189,7 @@ async def test_a_call_within_reasoning_that_stays_in_the_content_is_no_call():
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])
-@pytest.mark.parametrize("template", [*CALLS, "gemma3"])
+@pytest.mark.parametrize("template", CALLS)
 async def test_a_system_message_in_mid_conversation_reaches_the_model(template, role):
     messages = [*HELLO, {"role": "assistant", "content": "red"}, {"role": role, "content": "Hurry."}, *HELLO]
     tokenizer = templated(template)

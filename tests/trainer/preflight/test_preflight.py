@@ -10,8 +10,8 @@ from rollouts.prompts.tasks import Tasks
 from rollouts.providers.single_turn import SingleTurn
 from rollouts.schema import parse
 from rollouts.types import Call, Reply, ToolCall
-from tests.rollouts.chat.test_templates import CALLS, TOOLS
-from tests.support.chat_templates import templated
+from tests.rollouts.chat.test_templates import TOOLS
+from tests.support.chat_templates import CALLS, templated
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.training import ROWS, environment
 from trainer.config import RunConfig
