@@ -78,8 +78,8 @@ class ChatFormat:
         if not ends or not self._shows(turn := rest[: ends[0].start()], reply):
             return None
         following = self.encode(rest[len(turn) :])
-        if len(self._ends.ids) > 1:
-            # Then a stop token says who speaks next: it must be the one sampled, and no turn may come before it.
+        if self._ends.name_the_speaker:
+            # The template's stop token must be the one that was sampled, and no other turn may come before it.
             if call.finish_reason == "stop" and call.output_ids[-1] != following[0]:
                 return None
             is_unusual = later and later[0]["role"] not in ("user", "tool")

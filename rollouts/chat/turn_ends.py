@@ -13,6 +13,8 @@ class TurnEnds:
     ids: frozenset[int]
     kept_in_history: bool
     """Whether an answer still ends with a stop token once the conversation goes on. gpt-oss's does not."""
+    name_the_speaker: bool
+    """Whether a stop token says who speaks next, so that one cannot stand in for another."""
 
     @classmethod
     def of(cls, template: Template, tokenizer: Any, declared: set[int], after_call: str) -> Self:
@@ -36,4 +38,5 @@ class TurnEnds:
         ends = {*([id_ for id_ in both if id_ in declared] or both or last or earlier)[:1]}
         closing = tokens_in(after_call)
         ends.update(([id_ for id_ in closing if id_ in declared | ends] or closing)[:1])
-        return cls(frozenset(ends), not earlier or bool((declared | ends).intersection(earlier)))
+        is_kept = not earlier or bool((declared | ends).intersection(earlier))
+        return cls(frozenset(ends), is_kept, len(ends) > 1 or bool(earlier and not last))

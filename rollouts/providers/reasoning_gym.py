@@ -14,6 +14,7 @@ from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.redaction import shortened
+from rollouts.rewards.builtin import END_OF_REASONING
 from rollouts.sandbox.config import HostPath, Limits, SandboxSettings
 from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.program import Program
@@ -145,6 +146,6 @@ class ReasoningGym(Provider):
 
 def final_answer(reply: str) -> str:
     """What the last `<answer>` tags hold or, without them, all that follows any reasoning."""
-    said = reply.rpartition("</think>")[2]
+    said = END_OF_REASONING.split(reply)[-1]
     answers: list[str] = _ANSWER.findall(said)
     return (answers[-1] if answers else said).strip()

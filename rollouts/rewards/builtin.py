@@ -5,6 +5,10 @@ import re
 from decimal import Decimal
 from typing import Any
 
+END_OF_REASONING = re.compile(
+    r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final(?: ?<\|constrain\|>\w+)?<\|message\|>"
+)
+"""As most models write it, and as Mistral's, Gemma 4 and gpt-oss do."""
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 
 
@@ -60,7 +64,7 @@ def length_penalty(rollout: Any, free_tokens: int, max_tokens: int) -> float:
 
 
 def _answer(completion: str) -> str:
-    return completion.rpartition("</think>")[2]
+    return END_OF_REASONING.split(completion)[-1]
 
 
 def _equals(found: str | None, right: Any, ignore_case: bool) -> float | None:

@@ -253,6 +253,17 @@ async def test_a_task_that_the_template_refuses_is_named_before_any_step(tmp_pat
         await train(model, tmp_path)
 
 
+async def test_a_base_model_trains_with_the_template_that_it_is_given(tmp_path):
+    model = save_tiny_model(tmp_path / "model")
+    (model / "chat_template.jinja").unlink()
+    with pytest.raises(CoppiceError, match=r"no chat template.*`chat_template`"):
+        await train(model, tmp_path)
+    template = "{{ raise_exception('No mood') if mood != 'calm' }}{{ messages[-1].content }}{{ eos_token }}"
+    kwargs = {"mood": "calm", "mod": 1}
+    store = (await train(model, tmp_path, steps=1, chat_template=template, chat_template_kwargs=kwargs)).store
+    assert 1 in store.checkpoints and any("never reads `mod`" in notice for notice in store.notices)
+
+
 async def test_a_resumed_run_remembers_its_rewards_and_its_flat_steps(tiny_model, tmp_path):
     spec = environment(
         "def f(completions, trainer_state): return [1, 1, 1, int(trainer_state.global_step > 0)]"

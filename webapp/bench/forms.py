@@ -112,6 +112,10 @@ class ForkForm(SchemaForm):
         self.essentials = self.take(*(f"config.{name}" for name in FORK_ESSENTIALS))
         self.folds = self.rest("Everything else")
 
+    def settings(self) -> dict[str, Any]:
+        """The parent's were filled in, so one that is blank was cleared, and must not be inherited."""
+        return {"chat_template": None, "chat_template_kwargs": {}, **super().settings()}
+
     @classmethod
     def prefilled(cls, checkpoint: Checkpoint, asked: Mapping[str, Any]) -> "ForkForm":
         return cls(

@@ -175,6 +175,10 @@ class PromptPreview(ProjectRecord, ShortJob):
 
     revision = models.ForeignKey(Revision, models.CASCADE, related_name="previews")
     model = models.CharField(max_length=500)
+    chat_template = models.TextField(blank=True, default="", help_text="Empty for the model's own.")
+    chat_template_kwargs = ExactJSONField(
+        default=dict, blank=True, help_text="Variables for the chat template."
+    )
     max_tokens = models.PositiveIntegerField(help_text="The room that a reply needs.")
     context_length = models.PositiveIntegerField(null=True, blank=True, help_text="Null for the model's own.")
     result = ExactJSONField(default=dict, help_text="What it found, once it has succeeded.")

@@ -8,6 +8,7 @@ from rest_framework.serializers import Serializer
 
 from rollouts.errors import InvalidInput
 from webapp.pages.schema_forms import Input
+from webapp.pages.schema_forms.texts import text_of
 
 
 class PlainForm:
@@ -20,7 +21,10 @@ class PlainForm:
                 name=name,
                 label=label,
                 help=str(fields[name].help_text),
-                text=str(typed.get(name) or ""),
+                path=name,
+                widget=fields[name].style.get("widget", "line"),
+                verbatim=fields[name].style.get("widget") == "text",
+                text=text_of(typed.get(name) or "").replace("\r\n", "\n"),
                 default="" if fields[name].default is empty else str(fields[name].default),
                 required=fields[name].required,
             )
@@ -32,7 +36,7 @@ class PlainForm:
         return 400 if self.problems or any(each.problems for each in self.inputs.values()) else 200
 
     def values(self, **others: Any) -> dict[str, Any]:
-        typed = {name: each.text.strip() for name, each in self.inputs.items() if each.text.strip()}
+        typed = {name: each.value() for name, each in self.inputs.items() if each.text.strip()}
         return checked(self._serializer, typed | others)
 
     def add_problems(self, problems: Mapping[str, str]) -> None:

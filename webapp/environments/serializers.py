@@ -247,6 +247,19 @@ class PreviewSettingsSerializer(Body):
     context_length = number_field(
         2, 10**9, required=False, allow_null=True, help_text="The model's own, unless set."
     )
+    chat_template_kwargs = json_field(
+        {"type": "object"},
+        required=False,
+        help_text="Variables for the chat template.",
+        style={"widget": "json"},
+    )
+    chat_template = serializers.CharField(
+        required=False,
+        allow_null=True,
+        trim_whitespace=False,
+        help_text="Jinja, in place of the model's own.",
+        style={"widget": "text"},
+    )
 
 
 class NewPromptPreviewSerializer(PreviewSettingsSerializer):
@@ -270,8 +283,11 @@ LENGTHS = _object(
 class PromptPreviewSerializer(serializers.ModelSerializer[PromptPreview]):
     environment = serializers.IntegerField(source="revision.environment_id")
     revision = serializers.IntegerField(source="revision.number")
+    chat_template_kwargs = json_field({"type": "object"})
     result = json_field(
-        _object(context_length=INTEGER, training=LENGTHS, held_out=LENGTHS),
+        _object(
+            warnings=_array({"type": "string"}), context_length=INTEGER, training=LENGTHS, held_out=LENGTHS
+        ),
         help_text="Empty until it has succeeded.",
     )
 
@@ -282,6 +298,8 @@ class PromptPreviewSerializer(serializers.ModelSerializer[PromptPreview]):
             "environment",
             "revision",
             "model",
+            "chat_template",
+            "chat_template_kwargs",
             "max_tokens",
             "context_length",
             "result",

@@ -59,7 +59,7 @@ class LaunchForm(SchemaForm):
         (self.model,) = self.take("config.model")
         essentials = EVALUATION_ESSENTIALS if evaluates else TRAINING_ESSENTIALS
         self.essentials = self.take(*(f"config.{name}" for name in essentials))
-        self.folds = [self._placement(), *self.rest("Everything else")]
+        self.folds = [self._placement(), self._conversation(), *self.rest("Everything else")]
 
     @classmethod
     def of(cls, launch: Launch) -> Self:
@@ -96,6 +96,12 @@ class LaunchForm(SchemaForm):
         # Copies, since a part that was taken is not shown among the children of any section.
         inputs = [replace(node, placed=False) for node in self.take(*(f"config.{name}" for name in names))]
         return Section(name="hardware", label="Hardware", help="What it runs on, and where.", children=inputs)
+
+    def _conversation(self) -> Node:
+        taken = self.take("config.chat_template_kwargs", "config.chat_template")
+        inputs = [replace(node, placed=False) for node in taken]
+        about = "Turn thinking off, or give a base model a template."
+        return Section(name="conversation", label="Chat template", help=about, children=inputs)
 
     def _mix_inputs(self) -> list[Sequence[Input]]:
         others = (cast(Sequence[Input], item.parts()) for item in self.others.items)

@@ -10,8 +10,9 @@ from rollouts.schema import Settings, parse
 from trainer.config import EvaluationConfig, RunConfig
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.launching.models import Preflight
+from webapp.runs.chat_settings import inherited_chat_settings
 from webapp.runs.mixing import MixEntry
-from webapp.runs.models import Run
+from webapp.runs.models import Checkpoint, Run
 
 STAND_IN_MODEL = "the checkpoint's"
 
@@ -59,6 +60,10 @@ def outlined(
     )
     if checkpoint:
         del changed["model"]
+    origin = Checkpoint.objects.filter(pk=checkpoint).first() if checkpoint else None
+    # Left out, a default that was chosen would give way to the checkpoint's setting.
+    inherited = inherited_chat_settings(config, mix[0].environment.project_id, origin) if mix else {}
+    changed |= {name: config[name] for name in inherited if name in config}
     weights = [(entry.environment.pk, entry.weight) for entry in mix]
     return Launch(changed, name, str(kind), weights, checkpoint, priority)
 

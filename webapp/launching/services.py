@@ -18,6 +18,7 @@ from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ACTIVE
 from webapp.launching.models import Preflight, PreflightEnvironment
 from webapp.projects import audit
+from webapp.runs.chat_settings import with_chat_settings
 from webapp.runs.code import check_run_settings
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
@@ -34,7 +35,7 @@ def preflights() -> QuerySet[Preflight]:
 def start_preflight(
     *, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0
 ) -> Preflight:
-    parsed = parse(RunConfig, config, under="config")
+    parsed = parse(RunConfig, with_chat_settings(config, mix[0].environment.project_id), under="config")
     priority = checked_priority(priority)
     check_run_settings(parsed, mix[0].environment.project_id, user)
     check_placeable(parsed)

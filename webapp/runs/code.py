@@ -11,12 +11,14 @@ from webapp.runs.models import Checkpoint
 
 
 def check_run_settings(
-    config: RunConfig | EvaluationConfig, project_id: int, user: User, *, is_checkpoint: bool = False
+    config: RunConfig | EvaluationConfig, project_id: int, user: User, *, checkpoint: Checkpoint | None = None
 ) -> None:
-    """`is_checkpoint` says that a checkpoint is loaded, and `config.model` only names where it came from."""
+    """With `checkpoint`, that is what is loaded, and `config.model` only names where it came from."""
     if may_write_code(user):
         return
-    found = {} if is_checkpoint else dict(_folder("config.model", config.model, project_id))
+    found = {} if checkpoint else dict(_folder("config.model", config.model, project_id))
+    origin = checkpoint or checkpoint_at(config.model, project_id)
+    found |= _template("config.chat_template", config.chat_template, origin)
     if config.engine.vllm.urls:
         found["config.engine.vllm.urls"] = "A server's URL"
     if isinstance(config, RunConfig):
@@ -26,8 +28,16 @@ def check_run_settings(
     require_code_permission(user, found)
 
 
-def check_model(name: str, project_id: int, user: User) -> None:
-    require_code_permission(user, dict(_folder("model", name, project_id)))
+def check_model(name: str, template: str | None, project_id: int, user: User) -> None:
+    found = dict(_folder("model", name, project_id))
+    found |= _template("chat_template", template, checkpoint_at(name, project_id))
+    require_code_permission(user, found)
+
+
+def _template(field: str, template: str | None, origin: Checkpoint | None) -> Found:
+    """It is rendered for every call, in the worker's own process, where nothing bounds its time or memory."""
+    if template and not (origin and origin.run.config.get("chat_template") == template):
+        yield field, "A chat template"
 
 
 def _folder(field: str, model: str, project_id: int) -> Found:

@@ -15,6 +15,7 @@ from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import Status
 from webapp.jobs.needs import needs_of
 from webapp.projects import audit
+from webapp.runs.chat_settings import with_chat_settings
 from webapp.runs.code import check_run_settings, checkpoint_at
 from webapp.runs.mixing import MixEntry, pin
 from webapp.runs.models import Checkpoint, Export, Run, emit
@@ -26,7 +27,7 @@ UNPLACED = {"worker": "", "queue_position": None}
 
 
 def launch_training(*, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0) -> Run:
-    parsed = parse(RunConfig, config, under="config")
+    parsed = parse(RunConfig, with_chat_settings(config, mix[0].environment.project_id), under="config")
     revisions = [entry.environment.revision for entry in mix]
     for entry, revision in zip(mix, revisions, strict=True):
         if parsed.loss.needs_rewards and not any(reward["weight"] for reward in revision.spec["rewards"]):
@@ -63,7 +64,7 @@ def launch_evaluation(
     checkpoint: Checkpoint | None = None,
     priority: int = 0,
 ) -> Run:
-    """Scores `config.model`, or a checkpoint, whose run then supplies the model's name and token limit."""
+    """Scores `config.model`, or a checkpoint, whose run then supplies the model's name, template and token limit."""
     for entry in mix:
         if not entry.environment.revision.spec["rewards"]:
             raise InvalidInput({entry.field: "It has no reward to evaluate with."})
@@ -77,6 +78,7 @@ def launch_evaluation(
         if isinstance(held_out := config.get("eval", {}), dict) and not held_out.get("max_tokens"):
             max_tokens = trained["eval"]["max_tokens"] or trained["sampling"]["max_tokens"]
             config["eval"] = {**held_out, "max_tokens": max_tokens}
+    config = with_chat_settings(config, mix[0].environment.project_id, checkpoint)
     parsed = parse(EvaluationConfig, config, under="config")
     return _queue(name, mix, user, parsed, priority, kind=Run.Kind.EVALUATION, checkpoint=checkpoint)
 
@@ -90,9 +92,7 @@ def _queue(
     priority: int,
     **fields: Any,
 ) -> Run:
-    check_run_settings(
-        config, mix[0].environment.project_id, user, is_checkpoint=bool(fields.get("checkpoint"))
-    )
+    check_run_settings(config, mix[0].environment.project_id, user, checkpoint=fields.get("checkpoint"))
     check_placeable(config)
     run = Run.objects.create(
         config=config.model_dump(mode="json"),

@@ -7,6 +7,7 @@ from typing import Any
 from rollouts.errors import CoppiceError
 from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.episode import Rejected
+from rollouts.rewards.builtin import END_OF_REASONING
 
 _OBJECT_START = re.compile(r'\{\s*["}]')
 
@@ -40,7 +41,7 @@ class ActionFormat:
         return f"Reply with your action as one JSON object that fits this schema: {schema}"
 
     def read(self, reply: str) -> dict[str, Any]:
-        _, reasoned, answer = reply.partition("</think>")  # A later one is part of the action.
+        *reasoned, answer = END_OF_REASONING.split(reply, maxsplit=1)  # A later one is part of the action.
         answer = answer.lstrip("\n") if reasoned else reply
         if not self.field:
             return _last_object(answer)

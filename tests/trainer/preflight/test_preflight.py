@@ -151,7 +151,7 @@ async def test_real_templates_make_the_round_trip(template):
     ("old", "new", "verdict", "cause"),
     [
         ("['content'] }}", "['content'] | replace('\"', \"'\") }}", "failed", "not valid JSON"),
-        ("<|im_end|>", "", "failed", "no token at which sampling stops"),
+        ("<|im_", "<", "failed", "no token at which sampling stops"),
         ("['content'] }}", "['content'] | replace('It is done.', '') }}", "failed", "leaves out"),
     ],
 )

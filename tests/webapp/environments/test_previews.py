@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from rollouts.errors import CoppiceError
 from tests.support.scripted import TOKENIZER
@@ -6,6 +7,9 @@ from webapp.environments import lengths
 from webapp.environments.models import PromptPreview
 from webapp.execution.kinds import prompt_preview
 from webapp.jobs.lease import Lease
+from webapp.launching.outline import clone_of
+from webapp.launching.run_files import write_run_file
+from webapp.runs.models import Run
 from webapp.workers.release import release
 
 TEXTS = ["<b>hello", *("red " * count for count in (1, 2, 3, 30, 200))]
@@ -87,3 +91,42 @@ def test_the_page_queues_one_and_follows_it(browser, environment):
     assert refused.status_code == 400 and "below the context length" in refused.text
     page = browser.post(path, {"model": "m"}, follow=True).text
     assert f'hx-get="{path}"' in page and f'data-status="{PromptPreview.objects.get().status}"' in page
+
+
+def test_it_uses_the_chat_template_and_variables_that_are_typed(previewed, browser, environment, tiny_model):
+    template = " {{ mood }}:\n{{ messages[0].content }}{{ eos_token }}"
+    result = previewed(chat_template=template, chat_template_kwargs={"mood": "calm", "mod": 1})
+    assert result["training"]["examples"][0]["text"] == " calm:\n<b>hello<|im_end|>"
+    url = f"/environments/{environment}/preview/"
+    page = browser.get(url).text
+    assert "never reads <code>mod</code>" in page and "&quot;mood&quot;: &quot;calm&quot;" in page
+
+    typed = {"model": str(tiny_model), "chat_template": template.replace("\n", "\r\n")}
+    for wrong, why in (("{", "not valid JSON"), ('{"tools": 1}', "belongs to apply_chat_template")):
+        page = browser.post(url, typed | {"chat_template_kwargs": wrong})
+        assert page.status_code == 400 and why in page.text
+    assert browser.post(url, typed | {"chat_template_kwargs": '{"mood": "wild"}'}).status_code == 302
+    latest = PromptPreview.objects.latest("id")
+    assert (latest.chat_template, latest.chat_template_kwargs) == (template, {"mood": "wild"})
+
+
+def test_the_launch_form_and_its_run_file_carry_the_chat_settings(api, browser, stored, tiny_model):
+    template = "{% for m in messages %}\n  {{ m.content }}\n{% endfor %}\n"
+    typed = {
+        "environment": api.create(
+            "environments/",
+            name="scored",
+            dataset=stored([{"prompt": "a"}]).pk,
+            rewards=[{"kind": "regex", "pattern": "a"}],
+        )["id"],
+        "config.model": str(tiny_model),
+        "config.chat_template": template.replace("\n", "\r\n"),
+        "config.chat_template_kwargs": '{"enable_thinking": false}',
+    }
+    assert browser.get("/runs/new/").text.count('name="config.chat_template"') == 1
+    page = browser.post("/runs/new/", typed | {"config.chat_template_kwargs": '{"tokenize": true}'})
+    assert page.status_code == 400 and "belongs to apply_chat_template" in page.text
+    assert browser.post("/runs/new/", typed).status_code == 302
+    expected = {"chat_template": template, "chat_template_kwargs": {"enable_thinking": False}}
+    assert expected.items() <= Run.objects.get().config.items()
+    assert expected.items() <= yaml.safe_load(write_run_file(clone_of(Run.objects.get())))["config"].items()

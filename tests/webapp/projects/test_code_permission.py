@@ -10,6 +10,7 @@ from webapp.bench.models import Fork
 from webapp.environments.code import check_environment
 from webapp.environments.models import Environment
 from webapp.errors import NeedsCodePermission
+from webapp.launching.outline import clone_of
 from webapp.runs.models import Checkpoint, Run
 
 PYTHON = {"kind": "python", "code": "def reward(completion):\n    return 1.0"}
@@ -114,6 +115,7 @@ def test_folders_servers_and_mirrors_need_it(member, coder):
         ),
         ({"loss": {"name": "distill", "teacher": "/models/x"}}, "loss.teacher"),
         ({"engine": {"vllm": {"urls": ["http://vllm.invalid"]}}}, "engine.vllm.urls"),
+        ({"chat_template": "{{ messages }}"}, "chat_template"),
         ({"mirror": {"wandb": {}}}, "mirror.wandb"),
         ({"mirror": {"tensorboard": True}}, "mirror.tensorboard"),
     ):
@@ -158,6 +160,30 @@ def test_a_webhooks_url_needs_it(project):
     assert owner.api.patch(route, {"enabled": False, "project": None}).json()["project"] == project.pk
 
 
+def test_a_checkpoints_own_chat_settings_are_inherited_without_it(member):
+    environment, checkpoint = Environment.objects.get().pk, Checkpoint.objects.get()
+    trained = {"chat_template": "{{ messages }}", "chat_template_kwargs": {"enable_thinking": False}}
+    Run.objects.update(config=checkpoint.run.config | trained)
+    by_path = {"name": "x", "environment": environment, "config": {"model": str(checkpoint.path)}}
+    evaluation = {"name": "x", "kind": "evaluation", "environment": environment, "checkpoint": checkpoint.pk}
+    for route, body in (
+        ("runs/", by_path),
+        ("preflights/", by_path),
+        ("runs/", evaluation),
+        (f"checkpoints/{checkpoint.pk}/forks/", {"config": {"steps": 1}}),
+    ):
+        assert trained.items() <= member.api.create(route, **body)["config"].items()
+    preview = {"environment": environment, "model": str(checkpoint.path)}
+    assert trained.items() <= member.api.create("prompt-previews/", **preview).items()
+
+    thinking = member.api.create("runs/", **evaluation, config={"chat_template_kwargs": {}})
+    assert thinking["config"]["chat_template_kwargs"] == {}
+    assert clone_of(Run.objects.get(pk=thinking["id"])).config["chat_template_kwargs"] == {}
+    other = {"chat_template": "{{ messages[0] }}"}
+    assert refused(member.api.post("runs/", evaluation | {"config": other})) == ["config.chat_template"]
+    assert refused(member.api.post("prompt-previews/", preview | other)) == ["chat_template"]
+
+
 def test_every_setting_of_a_run_that_takes_free_text_has_been_considered():
     """A new one that can hold a path, a URL or an argument belongs in `check_run_settings`."""
     schema = RunConfig.model_json_schema()
@@ -171,12 +197,14 @@ def test_every_setting_of_a_run_that_takes_free_text_has_been_considered():
     assert free_text == {
         *(
             "RunConfig.model",
+            "RunConfig.chat_template",
             "Distill.teacher",
             "VllmConfig.urls",
             "WandbMirror.project",
             "WandbMirror.entity",
         ),
         "LoraConfig.target_modules",
+        "RunConfig.chat_template_kwargs",
     }
 
 

@@ -38,7 +38,13 @@ IMPORT_LABELS = {
     "name": "Name",
 }
 FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PREVIEW_LABELS = {"model": "Model", "max_tokens": "Reply tokens", "context_length": "Context length"}
+PREVIEW_LABELS = {
+    "model": "Model",
+    "max_tokens": "Reply tokens",
+    "context_length": "Context length",
+    "chat_template_kwargs": "Chat template kwargs",
+    "chat_template": "Chat template",
+}
 CHART_HEIGHT, SHORTEST_BAR = 100, 2
 
 

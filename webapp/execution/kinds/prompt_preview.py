@@ -23,12 +23,12 @@ def perform(lease: Lease[PromptPreview], secrets: Secrets) -> bool:
     spec = EnvironmentSpec.model_validate(revision.spec)
     lease.update(phase="Loading the tokenizer")
     folder = model_folder(preview.model, weights=False)
-    chat = chat_format(folder, preview.model)
+    chat = chat_format(folder, preview.model, preview.chat_template or None, preview.chat_template_kwargs)
     window = preview.context_length or context_length_of(folder)
     tools = asyncio.run(_tools_of(spec, secrets[0]))
     lease.update(phase="Measuring the prompts")
     ruler = Ruler(chat, window, preview.max_tokens)
-    result: dict[str, Any] = {"context_length": window}
+    result: dict[str, Any] = {"context_length": window, "warnings": list(map(" ".join, chat.warnings()))}
     for name, dataset in (("training", revision.dataset), ("held_out", revision.eval_dataset)):
         tasks = tasks_of(dataset, spec)
         result[name] = ruler.measure(tasks, tools) if tasks else None
