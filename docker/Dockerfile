@@ -9,7 +9,9 @@ COPY templates templates
 COPY trainer trainer
 COPY webapp webapp
 RUN python -m pip wheel --no-deps --wheel-dir dist . \
-    && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt
+    && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
+    && python -c "import tomllib; extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
+print(*extras['bitsandbytes'], *extras['tensorboard'], *extras['wandb'], sep='\n')" > worker-requirements.txt
 
 
 FROM python:3.12-slim-trixie AS cpu
@@ -37,6 +39,8 @@ FROM cpu AS cpu-worker
 RUN apt-get update \
     && apt-get install -y --no-install-recommends bubblewrap \
     && rm -rf /var/lib/apt/lists/*
+COPY --from=wheel /source/worker-requirements.txt /opt/
+RUN pip install -c /opt/constraints.txt -r /opt/worker-requirements.txt
 COPY --from=wheel /source/dist /opt/dist
 RUN pip install --no-deps /opt/dist/*.whl
 USER 10001:10001
@@ -56,10 +60,12 @@ RUN apt-get update \
 RUN useradd --uid 10001 --create-home coppice \
     && install -d -o coppice -g coppice -m 700 /data /home/coppice/.cache
 RUN python3 -m venv /opt/vllm \
-    && /opt/vllm/bin/pip install --only-binary=vllm vllm==0.32.0
-COPY --from=wheel /source/constraints.txt /source/requirements.txt /opt/
+    && /opt/vllm/bin/pip install --only-binary=vllm vllm==0.36.0
+COPY --from=wheel /source/constraints.txt /source/requirements.txt /source/worker-requirements.txt /opt/
+# A broadcast needs the same NCCL on both sides, and vLLM's torch is the newer.
 RUN python3 -m venv /opt/coppice \
-    && /opt/coppice/bin/pip install -c /opt/constraints.txt -r /opt/requirements.txt
+    && /opt/coppice/bin/pip install -c /opt/constraints.txt -r /opt/requirements.txt -r /opt/worker-requirements.txt \
+    && /opt/coppice/bin/pip install --no-deps $(/opt/vllm/bin/pip freeze | grep ^nvidia-nccl-)
 COPY --from=wheel /source/dist /opt/dist
 RUN pip install --no-deps /opt/dist/*.whl
 WORKDIR /home/coppice

@@ -22,7 +22,7 @@ class VllmConfig(Settings):
     memory_share: float | None = Field(None, gt=0, lt=1)
     """The share of a GPU's VRAM that the server takes (`gpu_memory_utilization`). What training leaves, unless set."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision of inference. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """The precision of inference. `auto` is bfloat16 on a GPU and float32 on a CPU. LoRA on a GPU needs 16 bits."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = "auto"
     """The KV cache's precision. `auto` is `dtype`; the others save VRAM and widen the logprob gap."""
     weight_transfer: Literal["folder", "nccl"] = "folder"
@@ -33,7 +33,7 @@ class EngineConfig(Settings):
     """The inference engine, which generates the rollouts."""
 
     kind: Literal["auto", "torch", "vllm"] = "auto"
-    """`auto` uses vLLM if it is installed and fits on the GPU, or if `vllm.urls` is set. Otherwise, `torch`."""
+    """`auto` uses vLLM if it is installed, fits on the GPU and starts, or if `vllm.urls` is set. Otherwise, `torch`."""
     max_batch: int = Field(256, ge=1, le=10_000)
     """The inference batch size: the most sequences that are decoded together."""
     cache_tokens: int = Field(65_536, ge=16, le=100_000_000)
@@ -56,6 +56,11 @@ class EngineConfig(Settings):
     @property
     def server_has_own_devices(self) -> bool:
         return self.vllm.own_devices or self.vllm.tensor_parallel > 1
+
+    @property
+    def needs_vllm(self) -> bool:
+        """Whether the torch engine may not stand in. A colocated FSDP learner always has such settings."""
+        return self.needs_vllm_installed or bool(self.vllm.urls)
 
     @property
     def needs_vllm_installed(self) -> bool:

@@ -50,9 +50,7 @@ class TorchReplica(TorchEngine):
             else:
                 for name, parameter in self._model.module.named_parameters():
                     parameter.copy_(tensors[name])
-            may_round_away = (
-                self._model.bfloat16 and not weights.is_adapter
-            )  # They were published in bfloat16.
+            may_round_away = weights.is_full and weights.rounding != "float32"
             self._check.check(weights, self._model.exact_logprobs(CANARY_IDS), may_round_away=may_round_away)
         self._held, self._model.version = weights.name, weights.version
 

@@ -54,19 +54,22 @@ class WeightCheck:
         """
         if (expected := weights.canary) is None:
             return
-        if not may_round_away and (old := self._repeated(found, expected) or self._nearer(found, expected)):
+        tolerance = max(self._tolerance, ROUNDING[weights.rounding])
+        if not may_round_away and (
+            old := self._repeated(found, expected) or self._nearer(found, expected, tolerance)
+        ):
             raise StaleWeights(
                 f"{self._engine} did not take the weights of version {weights.version}: it still computes "
                 f"those of {old.title}. The run was ended, since it would have trained against a frozen sampler."
             )
-        if not (gap := _distance(found, expected)) <= self._tolerance:
+        if not (gap := _distance(found, expected)) <= tolerance:
             raise StaleWeights(
                 f"{self._engine} disagrees with the learner about version {weights.version}: their logprobs of "
-                f"a fixed prompt differ by {gap:.2g}, where rounding explains {self._tolerance:g}. It holds "
+                f"a fixed prompt differ by {gap:.2g}, where rounding explains {tolerance:g}. It holds "
                 "another model, or took only part of the update."
             )
         current = _Earlier(f"version {weights.version}", expected)
-        if not self._confirmed or self._is_clear(expected, self._confirmed):
+        if not self._confirmed or self._is_clear(expected, self._confirmed, tolerance):
             self._confirmed, self._error = current, max(LEAST_ERROR, gap)
         self._answers.setdefault(tuple(found), current)
         if len(self._answers) > KEPT_ANSWERS:
@@ -78,16 +81,16 @@ class WeightCheck:
         earlier = self._answers.get(tuple(found))
         return earlier if earlier and _distance(expected, earlier.canary) >= MUST_CHANGE_A_BIT else None
 
-    def _nearer(self, found: Sequence[float], expected: Sequence[float]) -> _Earlier | None:
+    def _nearer(self, found: Sequence[float], expected: Sequence[float], tolerance: float) -> _Earlier | None:
         if self._confirmed:  # Before that, the engine's error is unknown.
             for earlier in filter(None, (self._confirmed, self._base)):
                 is_nearer = _distance(found, earlier.canary) < _distance(found, expected) / 2
-                if is_nearer and self._is_clear(expected, earlier):
+                if is_nearer and self._is_clear(expected, earlier, tolerance):
                     return earlier
         return None
 
-    def _is_clear(self, expected: Sequence[float], earlier: _Earlier) -> bool:
-        return _distance(expected, earlier.canary) >= min(CLEAR_MARGIN * self._error, self._tolerance)
+    def _is_clear(self, expected: Sequence[float], earlier: _Earlier, tolerance: float) -> bool:
+        return _distance(expected, earlier.canary) >= min(CLEAR_MARGIN * self._error, tolerance)
 
 
 def _distance(first: Sequence[float], second: Sequence[float]) -> float:

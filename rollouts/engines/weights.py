@@ -25,6 +25,8 @@ class Weights:
     """`checksum_of` the full weights as they are stored or sent."""
     tensors: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     """The full weights themselves, in place of a folder, under a checkpoint's names."""
+    rounding: str = "float32"
+    """The format that full weights were cast to, or in which the learner holds an adapter's base."""
 
     @property
     def is_full(self) -> bool:

@@ -39,6 +39,7 @@ class WeightSync:
     """A model in transformers, whose steps are random."""
 
     def __init__(self, base, folder, *, lora_rank=None, device="cpu"):
+        from rollouts.modeling.adapters import lora_targets
         from rollouts.modeling.loading import load_module
 
         self.module, self.version = load_module(base, "base", device).eval(), 0
@@ -47,7 +48,8 @@ class WeightSync:
         if lora_rank:
             import peft
 
-            config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules="all-linear")
+            targets = lora_targets(self.module, "base")
+            config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora_rank, target_modules=targets)
             self.module = peft.get_peft_model(self.module, config).eval()
 
     @torch.no_grad()

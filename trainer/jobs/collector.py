@@ -1,12 +1,13 @@
 """Assembles a collector that runs apart from its learner."""
 
+import functools
 from collections.abc import Awaitable, Callable, Sequence
 
 from rollouts.collection.mixture import Source, open_mixture
 from trainer.config import RunConfig
 from trainer.jobs.assembly import checked_chat, fetch_model, sampling_parts
 from trainer.sampling import engines
-from trainer.sampling.remote_collector import follow
+from trainer.sampling.remote_collector import follow, load_first
 from trainer.store.remote import Subscription
 
 
@@ -20,12 +21,7 @@ async def run_collector(
     """Runs until it is cancelled. `sources` is asked once the learner has settled the run's tasks."""
     config = _with_own_servers(config, number)
     folder = await fetch_model(config.model, revision, store)
-    choice, rank = await engines.choose(config, folder, store), config.lora.rank if config.lora else None
-    async with engines.open_replica(choice, config, folder, store, rank) as engine:
-        await store.set_phase("Waiting for the learner")
-        async for _ in store.changed:
-            if await store.published():
-                break
+    async with engines.open_replica(config, folder, store, functools.partial(load_first, store)) as engine:
         await store.set_phase("Starting the environment")
         async with open_mixture(await sources(), store.notify) as mixture:
             chat = await checked_chat(folder, config, mixture)

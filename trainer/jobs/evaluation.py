@@ -8,15 +8,15 @@ from pathlib import Path
 
 from rollouts.collection.mixture import Source
 from rollouts.engines.base import Sampling
-from rollouts.engines.weights import Weights
+from rollouts.engines.weights import Replica, Weights
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import adapter_base, adapter_rank, is_adapter
+from rollouts.modeling.adapters import adapter_base, is_adapter, trained_on
 from rollouts.policy import Sampler
 from trainer.config import EvaluationConfig
 from trainer.jobs.assembly import checked_chat, fetch_model, opened_environments, record_chat
 from trainer.learner.models import held_as_trained
 from trainer.metrics.early_stopping import causes, unscored_reason
-from trainer.sampling.engines import choose, open_replica
+from trainer.sampling.engines import open_replica
 from trainer.sampling.evaluation import Evaluator
 from trainer.store.base import Store
 from trainer.store.manifest import read_manifest
@@ -31,16 +31,20 @@ async def run_evaluation(
         manifest = read_manifest(checkpoint) if checkpoint else None
         step = manifest.step if manifest else 0
         folder = checkpoint or await fetch_model(config.model, None, store)
-        if checkpoint and config.base_weights == "auto":  # Any other format would score another model.
-            config = config.model_copy(update={"base_weights": held_as_trained(checkpoint)})
+        is_ours = checkpoint or (is_adapter(folder) and trained_on(folder) != "float32")
+        if is_ours and config.base_weights == "auto":  # Any other format would score another model.
+            config = config.model_copy(update={"base_weights": held_as_trained(folder)})
         chat = await checked_chat(folder, config, mixture)
         await record_chat(chat, store)
         weights = Weights(step, f"step-{step}-{secrets.token_hex(4)}", folder, is_adapter(folder))
         base = await asyncio.to_thread(adapter_base, folder) if weights.is_adapter else folder
-        rank = adapter_rank(folder) if weights.is_adapter else None
-        async with open_replica(await choose(config, base, store), config, base, store, rank) as engine:
+
+        async def first_load(engine: Replica) -> None:
             if checkpoint or weights.is_adapter:
                 await engine.load(weights)
+
+        adapter = folder if weights.is_adapter else None
+        async with open_replica(config, base, store, first_load, adapter) as engine:
             evaluator = Evaluator(config.eval, members, Sampler(engine, chat, Sampling()), config.seed)
             await store.set_phase("Evaluating")
             record = await evaluator.evaluate(step, store.set_phase)

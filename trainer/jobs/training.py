@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +29,7 @@ from trainer.loop import Training
 from trainer.metrics.early_stopping import EarlyStopping
 from trainer.metrics.summaries import StepClock
 from trainer.sampling.collection import Collection, Colocated, Separate
-from trainer.sampling.engines import choose, mention_fallback, open_replica
+from trainer.sampling.engines import choose, mention_fallback, open_server
 from trainer.sampling.weight_sync import WeightSync
 from trainer.store.base import Store
 from trainer.store.manifest import read_manifest
@@ -90,26 +90,35 @@ Halves = tuple[Learner, Collection, Callable[[], dict[str, float]]]
 async def _colocated(
     job: TrainingJob, folder: Path, mixture: Mixture, store: Store, stack: AsyncExitStack
 ) -> Halves:
-    config, copy = job.config, None
+    config = job.config
     gpus = config.learner.processes if device_kind(config.device) == "cuda" else 0
     choice = await choose(config, folder, store, learner_gpus=gpus)
+    memory_limit = stack.enter_context(ExitStack())
     if choice.memory_share and not config.engine.server_has_own_devices:
         # torch never gives its cache back, and a server that is restarted must find its share free.
         torch.cuda.set_per_process_memory_fraction(1 - choice.memory_share, 0)
-        stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, 0)
+        memory_limit.callback(torch.cuda.set_per_process_memory_fraction, 1.0, 0)
     learner = await _learner(job, store, stack)
     chat = await checked_chat(folder, config, mixture)
     await record_chat(chat, store)
-    engine: TorchEngine | Replica
-    batcher = None
-    if choice.kind == "torch":
+    copy: tuple[WeightSync, Replica] | None = None
+
+    async def first_load(replica: Replica) -> None:
+        nonlocal copy
+        weight_sync = WeightSync(learner, config, job.weights_folder, replica.dtype)
+        await replica.load(await weight_sync.publish(changed=True))
+        copy = weight_sync, replica
+
+    engine: TorchEngine | Replica | None
+    engine, batcher = (
+        await stack.enter_async_context(open_server(choice, config, folder, store, first_load)),
+        None,
+    )
+    if engine is None:
+        memory_limit.close()
         settings = config.engine.model_dump(exclude={"kind", "vllm"})
         new_engine = functools.partial(TorchEngine, learner.models.policy, **settings)
         engine, batcher = new_engine(), DeterministicBatcher(new_engine) if config.deterministic else None
-    else:
-        rank = config.lora.rank if config.lora else None
-        replica = engine = await stack.enter_async_context(open_replica(choice, config, folder, store, rank))
-        copy = WeightSync(learner, config, job.weights_folder, replica.dtype), replica
     collection = Colocated(*sampling_parts(config, mixture, engine, chat, store, batcher), store, copy)
 
     def busy() -> dict[str, float]:
@@ -123,7 +132,7 @@ async def _separate(job: TrainingJob, link: CollectorLink, store: Store, stack: 
     engine, learner = job.config.engine, await _learner(job, store, stack)
     await link.record_revision(learner.models.revision)
     # Unless it is settled here, each collector chooses its own engine and precision.
-    is_settled = (engine.needs_vllm_installed or engine.vllm.urls) and engine.vllm.dtype != "auto"
+    is_settled = engine.needs_vllm and engine.vllm.dtype != "auto"
     dtype = engine.vllm.dtype if is_settled else "bfloat16" if learner.models.policy.bfloat16 else "float32"
     weight_sync = WeightSync(learner, job.config, job.weights_folder, dtype)
     return learner, Separate(link, weight_sync), lambda: {"learning": learner.busy_seconds}

@@ -27,7 +27,9 @@ def check_logprobs(config: RunConfig, gaps: Sequence[float], *, is_vllm: bool, b
         remedies += (
             ["`engine.vllm.kv_cache_dtype: auto`"] if config.engine.vllm.kv_cache_dtype != "auto" else []
         )
-        remedies += ["`engine.vllm.dtype: float32`", "`engine.kind: torch`"] if is_vllm else ["another model"]
+        if is_vllm and not config.lora:  # Its LoRA kernels for a GPU take only 16 bits.
+            remedies.append("`engine.vllm.dtype: float32`")
+        remedies.append("`engine.kind: torch`" if is_vllm else "another model")
         findings.append(
             Problem(
                 "failed" if gap > BROKEN_GAP else "warning",

@@ -7,14 +7,15 @@ from typing import Literal
 
 import torch
 
-from rollouts.engines.vllm.install import HOW_TO_INSTALL, vllm_python
-from rollouts.engines.vllm.serving import LORA_RANKS, adapter_room
+from rollouts.engines.vllm.install import HOW_TO_COMPILE, HOW_TO_INSTALL, has_c_compiler, vllm_python
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import is_adapter
 from rollouts.modeling.files import model_folder
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.sampling.memory_split import Needs, learner_needs, server_needs, split_memory
 from trainer.sampling.model_shape import ModelShape, read_shape
+from trainer.sampling.vllm_limits import obstacles
+
+IN_PLACE_OF_VLLM = "The torch engine samples in place of vLLM"
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,26 @@ class _Obstacle(Exception):
     """Why vLLM cannot be used, and what would change that."""
 
 
-def choose_engine(config: RunConfig | EvaluationConfig, folder: Path, *, learner_gpus: int) -> Choice:
-    """`learner_gpus` is how many of the visible GPUs, from the first on, a learner in this job uses."""
+def choose_engine(
+    config: RunConfig | EvaluationConfig, folder: Path, *, learner_gpus: int, adapter: Path | None = None
+) -> Choice:
+    """`learner_gpus` is how many of the visible GPUs, from the first on, a learner in this job uses.
+
+    `adapter` is one that is to be evaluated on the model in `folder`.
+    """
     engine, gpus = config.engine, {} if config.device == "cpu" else visible_gpus()
-    insists = engine.needs_vllm_installed or bool(engine.vllm.urls)
-    if engine.kind == "torch" or not (insists or gpus):
+    if engine.kind == "torch" or not (engine.needs_vllm or gpus):
         return Choice("torch", [], None, None)
     try:
+        if reason := next(
+            obstacles(config, folder, adapter, on_gpu=bool(gpus) and not engine.vllm.urls), None
+        ):
+            raise _Obstacle(reason)
         return _vllm(config, folder, gpus, learner_gpus)
     except _Obstacle as obstacle:
-        if insists:
+        if engine.needs_vllm:
             raise CoppiceError(f"vLLM cannot be used, because {obstacle}") from None
-        return Choice("torch", [], None, f"The torch engine samples in place of vLLM, because {obstacle}")
+        return Choice("torch", [], None, f"{IN_PLACE_OF_VLLM}, because {obstacle}")
 
 
 def visible_gpus() -> dict[str, int]:
@@ -56,24 +65,16 @@ def _vllm(
     config: RunConfig | EvaluationConfig, folder: Path, gpus: dict[str, int], learner_gpus: int
 ) -> Choice:
     engine = config.engine
-    if is_adapter(folder):
-        raise _Obstacle(f"model '{config.model}' is an adapter. Merge it into its base, and name that model.")
-    if isinstance(config, RunConfig) and config.lora and not adapter_room(config.lora.rank):
-        raise _Obstacle(f"it takes no adapter of a rank above {LORA_RANKS[-1]}. Lower lora.rank.")
-    if isinstance(config, RunConfig) and config.lora and "lm_head" in (config.lora.target_modules or ()):
-        raise _Obstacle(
-            "its weights cannot be checked under an adapted head. Take lm_head out of lora.target_modules."
-        )
-    temperatures = {"sampling": config.sampling.temperature} if isinstance(config, RunConfig) else {}
-    for section, temperature in {**temperatures, "eval": config.eval.temperature}.items():
-        if temperature and not 0.01 <= temperature <= 2:  # It refuses a higher one, and raises a lower one.
-            raise _Obstacle(f"it takes only temperatures from 0.01 to 2. Change {section}.temperature.")
     if engine.vllm.urls:
         return Choice("vllm", [], None, None)
-    if not vllm_python():
+    if not (python := vllm_python()):
         raise _Obstacle(f"it is not installed. {HOW_TO_INSTALL}")
     if not gpus:
         return Choice("vllm", [], None, None)
+    if not has_c_compiler(python):
+        raise _Obstacle(
+            f"it builds its GPU kernels with a C compiler, and this worker has none. {HOW_TO_COMPILE}"
+        )
     first, count = learner_gpus if engine.server_has_own_devices else 0, engine.vllm.tensor_parallel
     if len(taken := list(gpus)[first : first + count]) < count:
         raise _Obstacle(

@@ -12,6 +12,13 @@ from trainer.sampling.evaluation import Evaluator
 from trainer.store.remote import Subscription
 
 
+async def load_first(store: Subscription, engine: Replica) -> None:
+    await store.set_phase("Waiting for the learner")
+    async for _ in store.changed:
+        if (weights := await store.published()) and await _loaded(engine, weights, store):
+            return
+
+
 async def follow(store: Subscription, engine: Replica, collector: Collector, evaluator: Evaluator) -> None:
     """Runs until it is cancelled, or raises what a provider or the engine raised."""
 

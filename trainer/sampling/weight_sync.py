@@ -28,6 +28,8 @@ class WeightSync:
     def __init__(self, learner: Learner, config: RunConfig, folder: Path, dtype: str) -> None:
         self._learner, self._config, self._folder = learner, config, folder
         self._dtype: torch.dtype = getattr(torch, dtype)
+        is_narrow = learner.models.base_weights != "float32"
+        self._rounding = dtype if not config.lora else "bfloat16" if is_narrow else "float32"
         # Versions repeat between attempts and runs, and a server may outlive both.
         self._mark = secrets.token_hex(4)
         self._latest: Weights | None = None
@@ -36,10 +38,11 @@ class WeightSync:
     async def publish(self, *, changed: bool) -> Weights:
         """The caller keeps the weights as they are until this returns."""
         version = self._learner.models.policy.version
-        if self._latest and not changed:
+        if self._latest and (not changed or self._latest.version == version):
             return replace(self._latest, version=version)
         name = f"version-{version}-{self._mark}"
-        weights = Weights(version, name, None, bool(self._config.lora), await self._learner.canary())
+        canary = await self._learner.canary()
+        weights = Weights(version, name, None, bool(self._config.lora), canary, rounding=self._rounding)
         if not weights.is_adapter:
             tensors = await asyncio.to_thread(self._as_stored, await self._learner.whole_weights())
             checksum = await asyncio.to_thread(lambda: sum(map(checksum_of, tensors.values())))
@@ -54,7 +57,10 @@ class WeightSync:
         copy = self._config.engine.vllm.weight_transfer == "nccl"
         device = None if copy else "cpu"
         cast = {name: each.to(device, self._dtype, copy=copy) for name, each in parameters.items()}
-        stored = revert_weight_conversion(self._learner.models.policy.module, cast)
+        module = self._learner.models.policy.module
+        saved = module.state_dict().keys()  # A checkpoint also has some buffers, such as Gemma 4's scales.
+        cast |= {name: each.to(device, copy=True) for name, each in module.named_buffers() if name in saved}
+        stored = revert_weight_conversion(module, cast)
         return {name: each.contiguous() for name, each in stored.items()}
 
     async def _write(self, weights: Weights) -> Path:

@@ -10,7 +10,13 @@ from pathlib import Path
 
 import httpx
 
-from rollouts.engines.vllm.install import HOW_TO_INSTALL, VLLM_VERSION, vllm_python
+from rollouts.engines.vllm.install import (
+    HOW_TO_COMPILE,
+    HOW_TO_INSTALL,
+    SUPPORTED_VERSIONS,
+    has_c_compiler,
+    vllm_python,
+)
 from rollouts.errors import CoppiceError
 from rollouts.sandbox.config import SandboxSettings
 from rollouts.sandbox.isolation import OPT_IN, open_sandbox
@@ -24,6 +30,7 @@ AMPLE_FREE_BYTES = 20 * 2**30
 HUB_SECONDS = 10
 ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.device_count())"
 ASK_VLLM = "import importlib.metadata as packages; print(packages.version('vllm'))"
+ASK_HEADERS = "import sysconfig; print(sysconfig.get_path('include', 'posix_prefix'))"
 
 
 def python() -> Diagnosis:
@@ -101,9 +108,17 @@ def vllm(seconds: float) -> Diagnosis:
         version = _ask(interpreter, ASK_VLLM, seconds)
     except CoppiceError as error:
         return Diagnosis("fail", f"{interpreter} has no vLLM: {error}", HOW_TO_INSTALL)
-    if version.partition("+")[0] != VLLM_VERSION:
+    if hardware.gpus():
+        if not has_c_compiler(interpreter):
+            return Diagnosis(
+                "fail", "It needs a C compiler for its GPU kernels, and there is none.", HOW_TO_COMPILE
+            )
+        if not (header := Path(_ask(interpreter, ASK_HEADERS, seconds), "Python.h")).exists():
+            return Diagnosis("fail", f"It needs {header} to build its GPU kernels.", HOW_TO_COMPILE)
+    if version.partition("+")[0] not in SUPPORTED_VERSIONS:
+        supported = " and ".join(SUPPORTED_VERSIONS)
         return Diagnosis(
-            "warn", f"{version} at {interpreter}, where {VLLM_VERSION} is tested.", HOW_TO_INSTALL
+            "warn", f"{version} at {interpreter}, where {supported} are supported.", HOW_TO_INSTALL
         )
     return Diagnosis("ok", f"{version} at {interpreter}")
 

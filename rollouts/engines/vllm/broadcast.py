@@ -16,8 +16,15 @@ import torch.distributed as dist
 
 from rollouts.engines.checksum import checksum_of
 from rollouts.engines.vllm.client import UPDATE_SECONDS, Client, ServerLost
-from rollouts.engines.vllm.guest.coppice_worker import JOIN_TIMEOUT, address_towards, broadcast, join_group
+from rollouts.engines.vllm.guest.coppice_worker import (
+    JOIN_TIMEOUT,
+    address_towards,
+    broadcast,
+    join_group,
+    nccl_version,
+)
 from rollouts.engines.vllm.inspection import Traits
+from rollouts.errors import CoppiceError
 from rollouts.modeling.device import on_device
 
 POLL_SECONDS = 0.0005
@@ -28,9 +35,15 @@ T = TypeVar("T")
 class Broadcaster:
     """A process group of this process and the workers of one life of one server."""
 
-    def __init__(self, client: Client, traits: Traits) -> None:
+    def __init__(self, client: Client, traits: Traits, server_nccl: str | None) -> None:
         self._client, self._size = client, 1 + traits.workers
         self._backend = "nccl" if traits.is_on_gpu and torch.cuda.is_available() else "gloo"
+        if self._backend == "nccl" and server_nccl not in (None, ours := nccl_version()):
+            raise CoppiceError(
+                f"{client.title} has NCCL {server_nccl} and the learner has {ours}, and different versions cannot "
+                "broadcast to each other. Install the newer nvidia-nccl package in both environments, or set "
+                "engine.vllm.weight_transfer: folder."
+            )
         self._group: Any = None
         self._closed = threading.Event()
 

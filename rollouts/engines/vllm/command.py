@@ -3,14 +3,16 @@
 import os
 from pathlib import Path
 
+from rollouts.engines.vllm.install import server_path
 from rollouts.engines.vllm.serving import LORA_RANKS, Serving, adapter_room, adapter_slots, dtype_of
 from rollouts.errors import CoppiceError
 from rollouts.modeling.trust import is_trusted
 
 GUEST = Path(__file__).with_name("guest")
 EXTENSION = "coppice_worker.WeightUpdates"
+ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
 INHERITED = (
-    *("PATH", "HOME", "XDG_CACHE_HOME", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "CC", "CXX"),
+    *("HOME", "XDG_CACHE_HOME", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "CC", "CXX"),
     *("CUDA_HOME", "CUDA_DEVICE_ORDER", "TRITON_CACHE_DIR", "OMP_NUM_THREADS"),
 )
 TUNING_PREFIXES, SECRET_SUFFIXES = ("VLLM_", "NCCL_"), ("KEY", "TOKEN", "SECRET", "PASSWORD")
@@ -34,7 +36,8 @@ def server_arguments(serving: Serving, port: int) -> list[str]:
         "load-format": "safetensors",
         "worker-extension-cls": EXTENSION,
     }
-    switches = ["skip-tokenizer-init", "disable-uvicorn-access-log"]
+    # A multimodal class would want its tokenizer to try out its towers. Other classes ignore the second.
+    switches = ["skip-tokenizer-init", "language-model-only", "disable-uvicorn-access-log"]
     if is_trusted(serving.folder):
         switches.append("trust-remote-code")
     if not serving.gpus:
@@ -50,9 +53,11 @@ def server_arguments(serving: Serving, port: int) -> list[str]:
         # One that was evicted would be read again, from a folder that may be gone by then.
         options["max-cpu-loras"] = 2 * (serving.live_versions + 1)
     return [
-        *("-m", "vllm.entrypoints.openai.api_server", f"--model={serving.folder.absolute()}"),
+        *("-m", ENTRY_POINT, f"--model={serving.folder.absolute()}"),
         *(f"--{name}={value}" for name, value in options.items()),
         *(f"--{name}" for name in switches),
+        # Or it would keep room for an adapter on every expert, and adapt the head in every pass.
+        *(["--lora-target-modules", *serving.lora_layers] if serving.lora_layers else []),
     ]
 
 
@@ -74,7 +79,7 @@ def server_variables(serving: Serving, python: Path, scratch: Path) -> dict[str,
     return {
         **defaults,
         **inherited,
-        "PATH": os.pathsep.join([str(python.parent), inherited.get("PATH", os.defpath)]),
+        "PATH": server_path(python),
         "PYTHONPATH": str(GUEST),
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(scratch),

@@ -1,8 +1,10 @@
 """Calls and canaries, to and from the bodies of `/v1/completions`."""
 
+import itertools
 import math
 import re
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,8 @@ from rollouts.engines.weights import CANARY_IDS
 from rollouts.types import Call
 
 LABEL = re.compile(r"coppice-(\d+)-[0-9a-f]{32}")
+ADAPTER_NAME = re.compile(rf"coppice-adapter-\d+|{LABEL.pattern}")
+"""An earlier Coppice named adapters by their labels, and may have left one in an attached server."""
 IMPOSSIBLE = -9999.0
 """What vLLM writes for minus infinity."""
 
@@ -23,14 +27,17 @@ class Stamp:
     model: str
     label: str
     """New with every update. It salts the prefix cache, so no call finds what earlier weights computed."""
-
-    @property
-    def is_adapter(self) -> bool:
-        return self.model == self.label
+    is_adapter: bool = False
 
 
 def new_label(version: int) -> str:
     return f"coppice-{version}-{uuid.uuid4().hex}"
+
+
+def free_adapter_name(taken: Collection[str]) -> str:
+    """Names are used again, since vLLM keeps metric series for each name that it has ever seen."""
+    names = (f"coppice-adapter-{number}" for number in itertools.count())
+    return next(name for name in names if name not in taken)
 
 
 def call_body(request: Request, stamp: Stamp) -> dict[str, Any]:

@@ -38,6 +38,11 @@ class VllmEngine:
     def busy_seconds(self) -> float:
         return self._busy_before + (time.perf_counter() - self._busy_since if self._in_flight else 0.0)
 
+    @property
+    def failure(self) -> Exception | None:
+        """Why it has stopped for good."""
+        return next((supervisor.failure for supervisor in self._supervisors if supervisor.failure), None)
+
     async def start(self) -> None:
         self._tasks = [asyncio.create_task(supervisor.run()) for supervisor in self._supervisors]
         await self._until(lambda: all(supervisor.held for supervisor in self._supervisors))
@@ -91,9 +96,7 @@ class VllmEngine:
     async def _until(self, find: Callable[[], T | None]) -> T:
         """It needs no deadline of its own: each of a supervisor's waits has one, and ends in its `failure`."""
         while True:
-            if failure := next(
-                (supervisor.failure for supervisor in self._supervisors if supervisor.failure), None
-            ):
+            if failure := self.failure:
                 raise failure
             if found := find():
                 return found

@@ -102,6 +102,13 @@ def _is_on_gpu(config: dict[str, Any]) -> bool:
     return str(config["device_config"]["device"]).startswith("cuda")
 
 
+def _adapts_head(lora: dict[str, Any] | None) -> bool:
+    """A probe then needs `coppice_allow_probes`. Releases that lack the last setting always adapt it."""
+    if lora and lora.get("target_modules"):
+        return "lm_head" in lora["target_modules"]
+    return bool(lora and lora.get("enable_embedding_modules", True))
+
+
 def _needs(config: dict[str, Any], variables: dict[str, Any], serving: Serving) -> Iterator[tuple[bool, str]]:
     model, parallel, settings = config["model_config"], config["parallel_config"], serving.config.vllm
     yield model["logprobs_mode"] != "processed_logprobs", "--logprobs-mode processed_logprobs"
@@ -113,10 +120,13 @@ def _needs(config: dict[str, Any], variables: dict[str, Any], serving: Serving) 
         model["max_model_len"] < serving.server_context,
         f"--max-model-len {serving.server_context} (or set engine.context_length to {model['max_model_len']})",
     )
-    yield parallel["data_parallel_size"] > 1, "--data-parallel-size 1 (give each replica its own URL)"
-    dies_of_probes = config["lora_config"] and not _is_on_gpu(config)  # See `coppice_allow_probes`.
     yield (
-        bool(settings.weight_transfer == "nccl" or dies_of_probes)
+        bool(serving.long_rope_from and model["max_model_len"] > serving.long_rope_from),
+        f"--max-model-len {serving.long_rope_from} (above that, it gives short rows LongRoPE's long frequencies)",
+    )
+    yield parallel["data_parallel_size"] > 1, "--data-parallel-size 1 (give each replica its own URL)"
+    yield (
+        (settings.weight_transfer == "nccl" or _adapts_head(config["lora_config"]))
         and parallel["worker_extension_cls"] != EXTENSION,
         f"--worker-extension-cls {EXTENSION}",
     )

@@ -1,6 +1,6 @@
 """What a run asks of vLLM."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,10 @@ class Serving:
     notify: Callable[[str], Awaitable[None]]
     report: Callable[[str], Awaitable[None]]
     """Sets the run's phase."""
+    lora_layers: Sequence[str] = ()
+    """The last parts of the adapted layers' names. Without any, the server prepares all its layers."""
+    long_rope_from: int | None = None
+    """Under LongRoPE, the longest context with which vLLM gives the learner's positions."""
 
     @property
     def server_context(self) -> int:

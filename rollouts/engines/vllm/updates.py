@@ -2,11 +2,19 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Collection
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rollouts.engines.vllm.client import ANSWER_SECONDS, Client, Refused
 from rollouts.engines.vllm.command import EXTENSION
-from rollouts.engines.vllm.completions import LABEL, Stamp, canary_body, new_label, read_canary
+from rollouts.engines.vllm.completions import (
+    ADAPTER_NAME,
+    Stamp,
+    canary_body,
+    free_adapter_name,
+    new_label,
+    read_canary,
+)
 from rollouts.engines.vllm.inspection import Traits
 from rollouts.engines.weight_check import StaleWeights, WeightCheck
 from rollouts.engines.weights import Weights
@@ -29,13 +37,15 @@ def check_present(weights: Weights) -> None:
 class Updater:
     def __init__(self, client: Client, traits: Traits, watch: WeightCheck) -> None:
         self._client, self._traits, self._watch = client, traits, watch
-        self._adapters = {name for name in traits.adapters if LABEL.fullmatch(name)}
+        self._adapters = {name for name in traits.adapters if ADAPTER_NAME.fullmatch(name)}
         self._broadcaster: Broadcaster | None = None
         self._may_be_changed = False
+        self._extension: dict[str, Any] = {}
+        """What the extension says of itself. An attached server's may be an older copy, which says nothing."""
 
     async def allow_probes(self) -> None:
-        if self._traits.has_extension and not self._traits.is_on_gpu:
-            await self._client.call_workers("coppice_allow_probes")
+        if self._traits.has_extension:
+            self._extension = (await self._client.call_workers("coppice_allow_probes"))[0]
 
     async def clear_leftovers(self) -> None:
         """An earlier run may have left an attached server paused, or with weights of its own."""
@@ -54,10 +64,9 @@ class Updater:
                 await self._restore()
         stamp = Stamp(weights.version, self._traits.model, label)
         if weights.is_adapter and weights.folder:
-            stamp = Stamp(weights.version, label, label)
-            self._adapters.add(label)
-            body = {"lora_name": label, "lora_path": str(weights.folder.absolute())}
-            await self._client.post("/v1/load_lora_adapter", body)
+            stamp = Stamp(
+                weights.version, await self._add_adapter(weights.folder.absolute()), label, is_adapter=True
+            )
         await self._verify(weights, stamp, is_summed)
         return stamp
 
@@ -80,6 +89,19 @@ class Updater:
         await self._client.post("/update_weight_version", {"new_version": label})
         await self._client.post("/resume")
 
+    async def _add_adapter(self, folder: Path) -> str:
+        self._adapters.add(name := free_adapter_name(self._adapters))
+        await self._client.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        if self._extension.get("lists_ignored_layers"):
+            # In 16 bits no probe would notice. Each stage of a pipeline rightly ignores the others' layers.
+            answers = await self._client.call_workers("coppice_ignored_layers")
+            if ignored := sorted(set.intersection(*(set(each["layers"]) for each in answers))):
+                raise StaleWeights(
+                    f"{self._client.title} would ignore the adapter's weights for {len(ignored)} of its layers, "
+                    f"such as {ignored[0]}. Leave those out of lora.target_modules, or use another release of vLLM."
+                )
+        return name
+
     async def _restore(self) -> None:
         if self._traits.has_extension:
             await self._client.call_workers("coppice_restore")
@@ -94,7 +116,9 @@ class Updater:
         if weights.tensors is not None:
             from rollouts.engines.vllm.broadcast import Broadcaster  # Nothing else here needs torch.
 
-            self._broadcaster = self._broadcaster or Broadcaster(self._client, self._traits)
+            self._broadcaster = self._broadcaster or Broadcaster(
+                self._client, self._traits, self._extension.get("nccl")
+            )
             expected, answers = await self._broadcaster.send(weights.tensors)
             if weights.checksum not in (None, expected):
                 raise WeightsGone(f"The tensors of version {weights.version} changed before they were sent.")
@@ -118,8 +142,9 @@ class Updater:
             raise StaleWeights(f"The weights of version {weights.version} cannot be used. {error}") from None
         if not (weights.is_full or stamp.is_adapter):
             self._watch.note_base(found)
+        is_rounded = {self._traits.dtype, weights.rounding} != {"float32"}
         try:
-            self._watch.check(weights, found, may_round_away=is_summed and self._traits.dtype != "float32")
+            self._watch.check(weights, found, may_round_away=is_summed and is_rounded)
         except StaleWeights as error:
             if weights.is_full and not self._traits.has_extension:
                 advice = f"vLLM's own reload can miss a tied head: start it with --worker-extension-cls {EXTENSION}."

@@ -1,13 +1,16 @@
-"""Lets a vLLM worker take full weights, and say what it took.
+"""Lets a vLLM worker take full weights, and say what it took of them or of an adapter.
 
 Put this file on the server's PYTHONPATH and pass `--worker-extension-cls coppice_worker.WeightUpdates`.
 It imports nothing of Coppice's. vLLM mixes the class into its worker, so every name has a prefix, and
 `/collective_rpc` calls its methods with strings.
 """
 
+import ctypes
 import functools
 import json
+import os
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -49,6 +52,34 @@ def broadcast(group: Any, tensor: torch.Tensor) -> Any:
     return group.broadcast([tensor.view(-1).view(torch.uint8)], options)
 
 
+def nccl_version() -> str | None:
+    """Of the library that is loaded, which need not be the one that torch was built with."""
+    if not torch.cuda.is_available():
+        return None
+    code = ctypes.c_int()
+    try:
+        ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(code))
+    except OSError:  # It is linked into torch.
+        return ".".join(map(str, torch.cuda.nccl.version()))
+    return f"{code.value // 10_000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
+def _keep_cpu_kernels_for_experts() -> None:
+    """Under LoRA, 0.32 picks Triton's kernels even for experts that have no adapter, and a CPU has none."""
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    complete = FusedMoEConfig.__post_init__
+
+    def completed(experts: Any) -> None:
+        lora = get_current_vllm_config().lora_config
+        if lora and lora.target_modules and "experts" not in lora.target_modules:
+            experts.is_lora_enabled = False
+        complete(experts)
+
+    FusedMoEConfig.__post_init__ = completed
+
+
 def _answering(method: Callable[..., Answer]) -> Callable[..., Answer]:
     """An exception would take a server with several workers down, and hide its cause from the caller."""
 
@@ -77,9 +108,10 @@ class WeightUpdates:
 
     @_answering
     def coppice_allow_probes(self: Any) -> Answer:
-        """vLLM adapts the head by one index for each request, and on a CPU dies of the rows of a whole prompt.
+        """vLLM adapts the head by one index for each request, which does not fit the rows of a whole prompt.
 
-        Those rows pass unadapted instead, which is right for any adapter that leaves the head alone.
+        On a CPU it dies of them, and on a GPU it can write out of bounds. Those rows pass unadapted instead, which
+        is right for any adapter that leaves the head alone. The answer says what else this file can do.
         """
         from vllm.lora.layers import LogitsProcessorWithLoRA
 
@@ -90,7 +122,28 @@ class WeightUpdates:
         for layer in self.get_model().modules():
             if isinstance(layer, LogitsProcessorWithLoRA):
                 layer.punica_wrapper.add_lora_logits = functools.partial(adapt_logits, layer.punica_wrapper)
-        return {}
+        return {"nccl": nccl_version(), "lists_ignored_layers": True}
+
+    @_answering
+    def coppice_ignored_layers(self: Any) -> Answer:
+        """Of the newest adapter. vLLM checks only the last part of a name, and drops what then fits no layer."""
+        model = self.get_model()
+        manager, adapters = model.lora_manager, model.lora_manager.list_adapters()
+        adapter = adapters[max(adapters)]
+        applied = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+        # vLLM folds a name that ends in base_layer into the experts that it belongs to.
+        layers = {name: each for name, each in adapter.loras.items() if not name.endswith(".base_layer")}
+        ignored = [name for name, each in layers.items() if id(each) not in applied]
+        # In the larger Gemma 4 models one matrix makes keys and values, and 0.32 adapts it for the keys alone.
+        if getattr(self.model_config.hf_text_config, "attention_k_eq_v", False) and not any(
+            hasattr(each, "lora_packed_modules") for each in model.modules()
+        ):
+            ignored += [
+                f"{name.removesuffix('qkv_proj')}k_proj, where it makes values"
+                for name, each in layers.items()
+                if name.endswith("qkv_proj") and each.lora_a[1] is not None and each.lora_a[2] is None
+            ]
+        return {"layers": ignored}
 
     @_answering
     def coppice_load_folder(self: Any, folder: str) -> Answer:
@@ -154,3 +207,14 @@ class WeightUpdates:
             for layer in self.get_model().modules():
                 if isinstance(layer, ParallelLMHead):
                     layer.quant_method.process_weights_after_loading(layer)
+        if (
+            self.device.type == "cpu"
+        ):  # Its kernels read experts in a packed layout, which only a first load gives.
+            for layer in self.get_model().modules():
+                if "w13_weight" in dict(layer.named_parameters(recurse=False)):
+                    layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+# A worker imports this file before it builds its model. Coppice imports it too, without vLLM.
+if "vllm" in sys.modules and not torch.cuda.is_available():
+    _keep_cpu_kernels_for_experts()
