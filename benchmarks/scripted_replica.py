@@ -34,7 +34,10 @@ class ScriptedReplica:
 
 def install(places: int, call_seconds: float) -> None:
     @asynccontextmanager
-    async def open_replica(*_: Any, **__: Any) -> AsyncIterator[ScriptedReplica]:
-        yield ScriptedReplica(places, call_seconds)
+    async def open_replica(
+        config: Any, folder: Any, store: Any, first_load: Any, adapter: Any = None
+    ) -> AsyncIterator[ScriptedReplica]:
+        await first_load(engine := ScriptedReplica(places, call_seconds))
+        yield engine
 
     engines.open_replica = open_replica

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -32,6 +33,19 @@ def test_the_same_user_owns_the_home_in_every_image(image):
 
 def test_the_gpu_worker_has_the_vllm_that_coppice_installs():
     assert any(line.endswith(f" vllm=={VLLM_VERSION}") for line in arguments_of("gpu-worker", "RUN"))
+
+
+def test_the_workers_have_the_extras_and_the_gpu_worker_a_compiler(tmp_path):
+    [commands] = arguments_of("wheel", "RUN")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    listing = commands.split("&& ")[-1].replace("python", sys.executable, 1)
+    subprocess.run(["sh", "-c", listing], cwd=tmp_path, check=True, timeout=60)
+    listed = (tmp_path / "worker-requirements.txt").read_text().split()
+    assert [line.partition(">")[0] for line in listed] == ["bitsandbytes", "tensorboardX", "wandb"]
+    for image in ("cpu-worker", "gpu-worker"):
+        assert "/source/worker-requirements.txt" in " ".join(arguments_of(image, "COPY"))
+        assert "-r /opt/worker-requirements.txt" in " ".join(arguments_of(image, "RUN"))
+    assert {"build-essential", "python3-dev"} <= set(" ".join(arguments_of("gpu-worker", "RUN")).split())
 
 
 @pytest.mark.full

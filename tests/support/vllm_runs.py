@@ -1,6 +1,9 @@
 """Stands in for a run around the vLLM engine: its settings, its calls, and a learner that publishes weights."""
 
+import sys
 import uuid
+from contextlib import asynccontextmanager
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -14,6 +17,15 @@ from rollouts.schema import parse
 
 PROMPT = [(7 * position) % 200 + 5 for position in range(70)]
 """Longer than two blocks of the prefix cache."""
+MOCK = f'exec {sys.executable} {Path(__file__).parents[1] / "rollouts/engines/vllm/mock_server.py"} "$@"'
+
+
+def script_the_server(folder, monkeypatch, commands):
+    """vLLM's interpreter becomes a script that runs these shell commands in place of the server."""
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\n[ "$1" = -m ] || exec {sys.executable} "$@"\n{commands}\n')
+    python.chmod(0o755)
+    monkeypatch.setenv("COPPICE_VLLM_PYTHON", str(python))
 
 
 def serving(folder, notices=None, *, max_batch=16, vllm=None, **fields):
@@ -33,6 +45,27 @@ def serving(folder, notices=None, *, max_batch=16, vllm=None, **fields):
 def request(prompt=PROMPT, *, seed=0, stop_ids=(), top=0, max_tokens=8, temperature=0.7, **sampling):
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, **sampling)
     return Request(list(prompt), sampling, frozenset(stop_ids), seed, top)
+
+
+def choose_vllm(monkeypatch):
+    """As `auto` would beside a GPU, but the server stays on the CPU."""
+    from trainer.sampling.engine_choice import Choice
+
+    monkeypatch.setattr(
+        "trainer.sampling.engines.choose_engine", lambda *_, **__: Choice("vllm", [], None, None)
+    )
+
+
+def torch_in_place_of_vllm(monkeypatch):
+    """A colocated run then gives a torch replica what it would give vLLM."""
+    from trainer.sampling.engines import torch_replica
+
+    @asynccontextmanager
+    async def open_server(choice, config, folder, store, first_load):
+        await first_load(engine := await torch_replica(config, folder, store))
+        yield engine
+
+    monkeypatch.setattr("trainer.jobs.training.open_server", open_server)
 
 
 class WeightSync:
@@ -66,7 +99,10 @@ class WeightSync:
         if self._is_adapter:
             self.module.save_pretrained(folder)
             return Weights(self.version, name, folder, True, canary)
-        tensors = {key: each.detach().to(dtype, copy=True) for key, each in self.module.named_parameters()}
+        from trainer.sampling.weight_sync import as_checkpoint
+
+        trained = {key: each.detach() for key, each in self.module.named_parameters()}
+        tensors = as_checkpoint(self.module, trained, dtype, is_sent=True)
         checksum = sum(map(checksum_of, tensors.values()))
         if in_memory:
             return Weights(self.version, name, None, False, canary, checksum, tensors)

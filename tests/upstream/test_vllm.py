@@ -18,7 +18,7 @@ import torch
 from rollouts import CoppiceError
 from rollouts.engines.draw import draw
 from rollouts.engines.vllm import inspection
-from rollouts.engines.vllm.command import server_variables
+from rollouts.engines.vllm.command import ENTRY_POINT, server_variables
 from rollouts.engines.vllm.launch import open_vllm
 from rollouts.engines.weight_check import StaleWeights
 from tests.support.vllm_runs import PROMPT, WeightSync, request, serving
@@ -59,7 +59,7 @@ def running(model, tmp_path_factory):
     arguments = shlex.split(documented.replace("Qwen/Qwen3-4B", str(model)))
     arguments += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --block-size 32".split()
     variables = server_variables(serving(model), python, tmp_path_factory.mktemp("v"))
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments, "--max-num-seqs=16"]
+    command = [python, "-m", ENTRY_POINT, "--model", *arguments, "--max-num-seqs=16"]
     with environments.serving(command, port, seconds=600, env=variables):
         yield f"http://127.0.0.1:{port}"
 

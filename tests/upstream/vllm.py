@@ -12,6 +12,10 @@ PIP = "pip"  # Without it, /server_info fails.
 LEFT_OUT = ("torch", "torchvision", "torchaudio", "torchcodec", "triton")
 """uv would look for torch's CPU build in vain, and the others fail to import beside it."""
 TORCHVISION = "torchvision==0.28.0"
+QUICK_START = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+"""The worker then lives in the engine's process, and vLLM is imported twice in place of three times."""
+WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+"""Its gated delta rule takes no head as narrow as the tiny families'."""
 
 
 def vllm_test_python():

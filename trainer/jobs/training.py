@@ -110,10 +110,8 @@ async def _colocated(
         copy = weight_sync, replica
 
     engine: TorchEngine | Replica | None
-    engine, batcher = (
-        await stack.enter_async_context(open_server(choice, config, folder, store, first_load)),
-        None,
-    )
+    engine = await stack.enter_async_context(open_server(choice, config, folder, store, first_load))
+    batcher = None
     if engine is None:
         memory_limit.close()
         settings = config.engine.model_dump(exclude={"kind", "vllm"})

@@ -19,9 +19,12 @@ from rollouts.modeling.architecture import (
     skeleton,
 )
 from trainer.config import EvaluationConfig, RunConfig
+from trainer.store.manifest import FILE as MANIFEST
 
 BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "target_parameters", "lora_bias")
 """Settings of peft."""
+LOADED_ONCE = ("gpt_oss",)
+"""Their loaders copy straight into parameters, which a reload has swapped for empty ones. The checksum still agrees."""
 
 
 def adapted(
@@ -64,6 +67,9 @@ def obstacles(
     if run and run.lora and run.lora.target_modules:
         yield from _of_targets(run.lora.target_modules, folder, config.model)
     model = read_config(folder, config.model)
+    is_reloaded = not rank and (run or (folder / MANIFEST).exists())
+    if is_reloaded and model.model_type in LOADED_ONCE:
+        yield f"it keeps the old experts of a {model.model_type} model when it is given new weights. Use lora."
     if (method := quantisation_of(model)) and (run or adapter):
         yield (
             f"it would compute with the checkpoint's {method} kernels, whereas training dequantises the weights. "

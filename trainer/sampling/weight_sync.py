@@ -6,6 +6,7 @@ import shutil
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -22,6 +23,17 @@ from trainer.learner.learner import Learner
 def live_versions(config: RunConfig) -> int:
     """A call keeps its adapter to its end. Full weights are needed only by an engine that is still reading them."""
     return config.max_staleness + 2 if config.lora else 2
+
+
+def as_checkpoint(
+    module: Any, parameters: dict[str, torch.Tensor], dtype: torch.dtype, *, is_sent: bool
+) -> dict[str, torch.Tensor]:
+    """Named and split as in a checkpoint. What is sent must outlast the next update, in case its server restarts."""
+    device, saved = None if is_sent else "cpu", module.state_dict().keys()
+    cast = {name: each.to(device, dtype, copy=is_sent) for name, each in parameters.items()}
+    # A checkpoint also has some buffers, such as Gemma 4's scales.
+    cast |= {name: each.to(device) for name, each in module.named_buffers() if name in saved}
+    return {name: each.contiguous() for name, each in revert_weight_conversion(module, cast).items()}
 
 
 class WeightSync:
@@ -44,24 +56,15 @@ class WeightSync:
         canary = await self._learner.canary()
         weights = Weights(version, name, None, bool(self._config.lora), canary, rounding=self._rounding)
         if not weights.is_adapter:
-            tensors = await asyncio.to_thread(self._as_stored, await self._learner.whole_weights())
+            module, trained = self._learner.models.policy.module, await self._learner.whole_weights()
+            is_sent = self._config.engine.vllm.weight_transfer == "nccl"
+            tensors = await asyncio.to_thread(as_checkpoint, module, trained, self._dtype, is_sent=is_sent)
             checksum = await asyncio.to_thread(lambda: sum(map(checksum_of, tensors.values())))
             weights = replace(weights, tensors=tensors, checksum=checksum)
         if self._config.engine.vllm.weight_transfer == "folder":
             weights = replace(weights, folder=await self._write(weights), tensors=None)
         self._latest = weights
         return weights
-
-    def _as_stored(self, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        # What is sent must outlast the next update, in case its server is restarted.
-        copy = self._config.engine.vllm.weight_transfer == "nccl"
-        device = None if copy else "cpu"
-        cast = {name: each.to(device, self._dtype, copy=copy) for name, each in parameters.items()}
-        module = self._learner.models.policy.module
-        saved = module.state_dict().keys()  # A checkpoint also has some buffers, such as Gemma 4's scales.
-        cast |= {name: each.to(device, copy=True) for name, each in module.named_buffers() if name in saved}
-        stored = revert_weight_conversion(module, cast)
-        return {name: each.contiguous() for name, each in stored.items()}
 
     async def _write(self, weights: Weights) -> Path:
         folder, partial = self._folder / weights.name, self._folder / f"{weights.name}.partial"

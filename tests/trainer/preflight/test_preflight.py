@@ -14,14 +14,13 @@ from tests.rollouts.chat.test_templates import TOOLS
 from tests.support.chat_templates import CALLS, templated
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.training import ROWS, environment
+from tests.support.vllm_runs import torch_in_place_of_vllm
 from trainer.config import RunConfig
 from trainer.learner.rank_worker import RankWorker
-from trainer.preflight.costs import GIB, check_memory, check_time
+from trainer.preflight.costs import GIB, check_logprobs, check_memory, check_time
 from trainer.preflight.run import preflight
 from trainer.preflight.short_run import trial_of
 from trainer.preflight.tools import check_tools, round_trip
-from trainer.sampling.engine_choice import Choice
-from trainer.sampling.engines import open_replica
 
 
 @pytest.fixture
@@ -123,14 +122,7 @@ async def test_offered_tools_make_the_round_trip_and_count_in_the_prompt(examine
 
 
 async def test_an_engine_with_its_own_weights_is_updated(examine, monkeypatch):
-    async def choose(*_, **__):
-        return Choice("vllm", [], None, None)
-
-    def in_place_of_vllm(choice, *arguments):
-        return open_replica(Choice("torch", [], None, None), *arguments)
-
-    monkeypatch.setattr("trainer.jobs.training.choose", choose)
-    monkeypatch.setattr("trainer.jobs.training.open_replica", in_place_of_vllm)
+    torch_in_place_of_vllm(monkeypatch)
     checks = await examine(optimizer={"learning_rate": 1e-2})
     assert not having("failed", checks) and checks["logprobs"].figures["gap"] < 1e-4
 
@@ -198,3 +190,10 @@ def test_memory_warns_when_it_is_tight_or_ran_out():
         for peak, budget in [(5, 2048), (9, 2048), (5, 512)]
     ]
     assert verdicts == ["passed", "warning", "warning"]
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_a_float32_server_is_not_advised_under_lora(lora):
+    check = check_logprobs(parse(RunConfig, {"model": "m", "lora": lora}), [0.1], is_vllm=True, bfloat16=True)
+    assert "`engine.kind: torch`" in str(check.findings)
+    assert ("engine.vllm.dtype: float32" in str(check.findings)) == (lora is None)

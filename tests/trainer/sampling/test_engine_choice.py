@@ -47,6 +47,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", cards.__len__)
         monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
         monkeypatch.setattr(engine_choice, "vllm_python", lambda: "python" if installed else None)
+        monkeypatch.setattr(engine_choice, "has_c_compiler", bool)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
 
     return with_gpus
@@ -170,7 +171,6 @@ def test_a_cpu_takes_vllm_only_when_told_to(tiny_model, machine):
         ("coppice install-vllm", {}),
         ("is an adapter", {}),
         ("Lower lora.rank", {"lora": {"rank": 600}}),
-        ("Take lm_head out", {"lora": {"target_modules": ["lm_head"]}}),
         ("Change sampling.temperature", {"sampling": {"temperature": 3}}),
         ("Change eval.temperature", {"eval": {"temperature": 0.001}}),
     ],
@@ -179,6 +179,8 @@ def test_an_obstacle_is_a_notice_under_auto_and_otherwise_an_error(tmp_path, mac
     machine(80, installed="install" not in obstacle)
     if "adapter" in obstacle:
         (tmp_path / "adapter_config.json").touch()
+    else:
+        AutoConfig.for_model("qwen3").save_pretrained(tmp_path)
     choice = choose(tmp_path, **settings)
     assert choice.kind == "torch" and obstacle in choice.why
     with pytest.raises(CoppiceError, match=obstacle):

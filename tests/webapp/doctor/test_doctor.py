@@ -150,3 +150,25 @@ def test_runs_that_are_stuck(examination, run):
     assert verdict(status="running", attempt_started_at=now, lease_expires_at=now + hours) == "ok"
     assert verdict(attempt_started_at=now - hours) == "warn"
     assert verdict(lease_expires_at=now - hours) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("compiler", "headers", "version", "expected"),
+    [
+        ("absent-cc", True, "0.36.0", "needs a C compiler"),
+        ("sh", False, "0.36.0", "Python.h to build"),
+        ("sh", True, "0.31.0", "are supported"),
+        ("sh", True, "0.32.0", None),
+    ],
+)
+def test_vllm_beside_a_gpu_needs_a_compiler(tmp_path, monkeypatch, compiler, headers, version, expected):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\ncase "$2" in *sysconfig*) echo {tmp_path};; *) echo {version};; esac\n')
+    python.chmod(0o755)
+    if headers:
+        (tmp_path / "Python.h").touch()
+    monkeypatch.setenv("COPPICE_VLLM_PYTHON", str(python))
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(machine.hardware, "gpus", lambda: [{"name": "H100"}])
+    found = machine.vllm(60)
+    assert expected in found.detail if expected else found.verdict == "ok"

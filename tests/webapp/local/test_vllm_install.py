@@ -36,3 +36,12 @@ def test_a_failed_install_leaves_nothing_and_a_good_one_is_found(tmp_path, monke
     assert subprocess.call([vllm_python(), "-c", "import vllm"], timeout=60) == 0
     monkeypatch.setenv("COPPICE_VLLM_PYTHON", str(tmp_path / "named"))
     assert vllm_python() == tmp_path / "named"
+
+
+def test_what_an_earlier_release_installed_is_found_until_there_is_a_newer(tmp_path, monkeypatch):
+    monkeypatch.delenv("COPPICE_VLLM_PYTHON", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for folder in (tmp_path / "coppice" / "vllm-0.32.0", vllm_environment()):
+        folder.mkdir(parents=True)
+        (folder / ".complete").touch()
+        assert vllm_python() == folder / "bin" / "python"

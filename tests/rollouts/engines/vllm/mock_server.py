@@ -12,6 +12,8 @@ BASE = 1.0
 
 
 def value_in(folder):
+    if (Path(folder) / "adapter_config.json").exists():  # A real adapter, which it takes and does not apply.
+        return BASE
     return float((Path(folder) / "model.safetensors").read_text())
 
 
@@ -24,6 +26,7 @@ class MockVllm:
         self.may_finish = asyncio.Event()
         self.may_finish.set()
         self.bodies, self.updates, self.most_at_once = [], 0, 0
+        self.extension, self.ignored_by_stage = {"nccl": None, "lists_ignored_layers": True}, [[]]
         self.variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}
         self.config = {
             "model_config": {
@@ -99,7 +102,9 @@ class MockVllm:
             case "/update_weight_version":
                 self.label = body["new_version"]
             case "/collective_rpc" if body["method"] == "coppice_allow_probes":
-                return web.json_response({"results": [{}]})
+                return web.json_response({"results": [self.extension]})
+            case "/collective_rpc" if body["method"] == "coppice_ignored_layers":
+                return web.json_response({"results": [{"layers": each} for each in self.ignored_by_stage]})
             case "/collective_rpc":
                 folder = body["kwargs"].get("folder") or body["kwargs"].get("weights_path")
                 self.value = BASE if folder in (None, self.model) else self._updated(folder)

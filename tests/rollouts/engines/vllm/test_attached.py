@@ -1,5 +1,6 @@
 import asyncio
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -274,4 +275,69 @@ async def test_servers_must_agree_on_their_arithmetic(server, other):
     other.config["model_config"]["dtype"] = "torch.bfloat16"
     with pytest.raises(CoppiceError, match="in bfloat16 and in float32"):
         async with attach(server, other):
+            pass
+
+
+async def test_adapters_take_a_few_names_in_turn_and_never_one_that_is_in_use(server, publish):
+    async with attach(server, lora_rank=4) as engine:
+        await engine.load(publish(1, is_adapter=True))
+        server.may_finish.clear()
+        flying = begin(engine)
+        await until(lambda: server.in_flight)
+        for version in range(2, 9):
+            await engine.load(publish(version, is_adapter=True))
+            await until(lambda: len(server.adapters) == 2)
+            assert server.adapters["coppice-adapter-0"] == 2
+        server.may_finish.set()
+        assert sampled_with((await flying)[0]) == (1, 1)
+        assert sampled_with(await engine.generate(request())) == (8, 8)
+        assert server.bodies[-1]["model"] == "coppice-adapter-1"
+
+
+async def test_layers_that_every_stage_ignores_are_named(server, publish):
+    async with attach(server, lora_rank=4) as engine:
+        server.ignored_by_stage = [["layers.1.q_proj"], ["layers.0.q_proj"]]
+        await engine.load(publish(1, is_adapter=True))
+        server.ignored_by_stage = [["layers.1.q_proj", "layers.1.w"], ["layers.0.q_proj", "layers.1.w"]]
+        with pytest.raises(StaleWeights, match=r"for 1 of its layers, such as layers\.1\.w\."):
+            await engine.load(publish(2, is_adapter=True))
+
+
+async def test_an_older_extension_is_not_asked_what_it_cannot_answer(server, publish):
+    server.extension, server.ignored_by_stage = {}, [["unasked"]]
+    async with attach(server, lora_rank=4) as engine:
+        await engine.load(publish(1, is_adapter=True))
+        assert sampled_with(await engine.generate(request())) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("lora", "needs_extension"),
+    [
+        ({}, True),
+        ({"target_modules": ["lm_head"], "enable_embedding_modules": False}, True),
+        ({"target_modules": ["q_proj"]}, False),
+        ({"enable_embedding_modules": False}, False),
+    ],
+)
+async def test_a_gpu_server_that_adapts_its_head_needs_the_extension(server, lora, needs_extension):
+    server.config["device_config"]["device"] = "cuda"
+    server.config["parallel_config"]["worker_extension_cls"] = ""
+    server.config["lora_config"] |= lora
+    with pytest.raises(CoppiceError, match="--worker-extension-cls") if needs_extension else nullcontext():
+        async with attach(server, lora_rank=4):
+            pass
+
+
+async def test_differing_nccl_versions_are_named_before_a_broadcast(server, publish, monkeypatch):
+    server.config["device_config"]["device"], server.extension["nccl"] = "cuda", "2.30.7"
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("rollouts.engines.vllm.broadcast.nccl_version", lambda: "2.29.3")
+    async with attach(server, vllm={"weight_transfer": "nccl"}) as engine:
+        with pytest.raises(CoppiceError, match=r"has NCCL 2\.30\.7 and the learner has 2\.29\.3"):
+            await engine.load(replace(publish(1), folder=None, tensors={}))
+
+
+async def test_a_server_with_long_frequencies_for_every_row_is_refused(server):
+    with pytest.raises(CoppiceError, match="must be started with --max-model-len 1024 .above that"):
+        async with attach(server, context_length=512, long_rope_from=1024):
             pass

@@ -1,11 +1,13 @@
 """A server of the engine's own. Its interpreter is a script that runs the mock in place of vLLM."""
 
 import asyncio
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -15,10 +17,9 @@ from rollouts import CoppiceError
 from rollouts.engines.vllm import client, process, supervisor
 from rollouts.engines.vllm.command import server_arguments
 from rollouts.engines.vllm.launch import open_vllm
-from tests.support.vllm_runs import request, serving
+from tests.support.vllm_runs import MOCK, request, script_the_server, serving
 from tests.support.waiting import is_alive, until
 
-MOCK = f'exec {sys.executable} {Path(__file__).with_name("mock_server.py")} "$@"'
 FAILED_START = """
 (EngineCore pid=71) ERROR 03-02 10:00:00 [core.py:9] Traceback (most recent call last):
 (EngineCore pid=71) ERROR 03-02 10:00:00 [core.py:9]     raise ValueError(
@@ -30,13 +31,7 @@ FAILED_START = """
 
 @pytest.fixture
 def server_runs(tmp_path, monkeypatch):
-    def install(commands):
-        python = tmp_path / "python"
-        python.write_text(f'#!/bin/sh\n[ "$1" = -m ] || exec {sys.executable} "$@"\n{commands}\n')
-        python.chmod(0o755)
-        monkeypatch.setenv("COPPICE_VLLM_PYTHON", str(python))
-
-    return install
+    return functools.partial(script_the_server, tmp_path, monkeypatch)
 
 
 def last_started(folder):
@@ -73,6 +68,11 @@ def test_settings_pass_through(tmp_path):
     expected = {"--tensor-parallel-size=2", "--dtype=float16", "--kv-cache-dtype=fp8", "--max-lora-rank=32"}
     expected |= {"--gpu-memory-utilization=0.4", "--max-loras=3", "--max-model-len=66"}
     assert expected <= set(server_arguments(asked, 1)) and "--enforce-eager" not in server_arguments(asked, 1)
+    assert server_arguments(replace(asked, lora_layers=["a", "b"]), 1)[-3:] == [
+        "--lora-target-modules",
+        "a",
+        "b",
+    ]
     assert "--dtype=bfloat16" in server_arguments(serving(tmp_path, gpus=["0"]), 1)
 
 
