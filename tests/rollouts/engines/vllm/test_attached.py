@@ -338,6 +338,6 @@ async def test_differing_nccl_versions_are_named_before_a_broadcast(server, publ
 
 
 async def test_a_server_with_long_frequencies_for_every_row_is_refused(server):
-    with pytest.raises(CoppiceError, match="must be started with --max-model-len 1024 .above that"):
+    with pytest.raises(CoppiceError, match=r"must be started with --max-model-len 1024 \(above that"):
         async with attach(server, context_length=512, long_rope_from=1024):
             pass
