@@ -22,6 +22,12 @@ TRUNK, BRANCH = [5, 9, 14, 7, 11, 20], [13, 6, 17]
 LEAST_TOLERANCE, TOLERATED_ROUNDINGS = 2e-3, 30
 
 
+def off_by_rounding(table: Any, inputs: Any, vectors: Tensor) -> Tensor:
+    """A forward hook that moves embeddings in their last bits."""
+    noise = torch.arange(vectors.numel(), device=vectors.device).sin().view_as(vectors)
+    return vectors * (1 + 2 * torch.finfo(torch.float32).eps * noise)
+
+
 class LanguageModel:
     """The module stays in eval mode, in training too: dropout would part the learner from the sampler."""
 
@@ -99,7 +105,7 @@ class LanguageModel:
                     raise
                 raise CoppiceError(f"Model '{self.name}' needs base_weights: float32.\n\n{error}") from error
             # Some models magnify rounding a thousandfold. An input that is off in its last bits shows how far.
-            with self.module.get_input_embeddings().register_forward_hook(self._off_by_rounding):
+            with self.module.get_input_embeddings().register_forward_hook(off_by_rounding):
                 rounding = (self._own_logprobs() - expected).abs().max().item()
             tolerance = max(LEAST_TOLERANCE, TOLERATED_ROUNDINGS * rounding)
 
@@ -172,10 +178,6 @@ class LanguageModel:
         with self.autocast():
             logits = self.module(input_ids=rows, use_cache=False).logits.float()
         return torch.cat([logits[0], logits[1, 3:]]).log_softmax(-1)
-
-    def _off_by_rounding(self, table: Any, inputs: Any, vectors: Tensor) -> Tensor:
-        noise = torch.arange(vectors.numel(), device=self.device).sin().view_as(vectors)
-        return vectors * (1 + 2 * torch.finfo(torch.float32).eps * noise)
 
     @contextmanager
     def _in_float32(self) -> Iterator[None]:

@@ -119,6 +119,7 @@ def test_the_export_loads_and_its_checkpoint_exports_the_same_again(opened, tmp_
     again = instance.post(f"checkpoints/{checkpoint}/exports/", format="merged")["id"]
     assert again != opened.export
     released = downloaded(opened.export)
+    assert [instance.get(f"exports/{each}/")["outdated"] for each in (opened.export, again)] == [True, False]
     assert downloaded(again) == pytest.approx(released, abs=1e-3)
     assert logprobs(instance.home.parent / "model", ids) != pytest.approx(released, abs=0.05)
 

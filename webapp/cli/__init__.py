@@ -215,19 +215,32 @@ def checkpoint(
     step: Annotated[int | None, typer.Option(help="The last checkpoint, unless set.")] = None,
     best: Annotated[bool, typer.Option("--best", help="The one with the best held-out reward.")] = False,
     format: Annotated[Literal["merged", "adapter"], typer.Option(help="An adapter needs LoRA.")] = "merged",
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], typer.Option(help="16 bits can round a small update away.")
+    ] = "float32",
+    folder: Annotated[
+        Path | None, typer.Option(help="Unpack it as this folder, which must be new or empty.")
+    ] = None,
+    push: Annotated[
+        str, typer.Option(metavar="OWNER/NAME", help="Have the worker push it to this repository on the hub.")
+    ] = "",
+    public: Annotated[bool, typer.Option("--public", help="That repository is private, unless set.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for a worker to pack it.")] = 3600,
     output: Output = None,
     force: Force = False,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
-    """Download a checkpoint as a zip archive of a folder that `from_pretrained` loads."""
+    """Export a checkpoint for transformers, vLLM or Ollama: as a zip archive, a folder, or a hub repository."""
     from webapp.cli.destination import Destination
     from webapp.cli.exporting import export_checkpoint
 
-    to = Destination(output, overwrite=force, as_json=as_json)
+    to = Destination(output, overwrite=force, as_json=as_json, folder=folder)
+    wanted = {"format": format, "dtype": dtype}
+    if push or public:
+        wanted |= {"hub_repository": push, "hub_visibility": "public" if public else "private"}
     with _connected(url) as client:
-        export_checkpoint(client, run, step=step, best=best, format=format, to=to, seconds=timeout)
+        export_checkpoint(client, run, step=step, best=best, wanted=wanted, to=to, seconds=timeout)
 
 
 @export.command()

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,12 +25,19 @@ STANDARD_OUTPUT = Path("-")
 
 
 class Destination:
-    """A file, a folder or standard output. A file appears only once it is whole."""
+    """A file, standard output, or a `folder` that an archive becomes. Each appears only once it is whole."""
 
-    def __init__(self, output: Path | None, *, overwrite: bool, as_json: bool) -> None:
+    def __init__(
+        self, output: Path | None, *, overwrite: bool, as_json: bool, folder: Path | None = None
+    ) -> None:
         self._output, self._overwrite, self._as_json = output or Path(), overwrite, as_json
+        self._folder, self._has_both, self.is_given = folder, bool(output and folder), bool(output or folder)
 
     def path(self, default_name: str) -> Path:
+        if self._has_both:
+            raise CoppiceError("Give --output or --folder, not both.")
+        if self._folder:
+            return _unused_folder(self._folder.resolve())
         if self._output == STANDARD_OUTPUT:
             return STANDARD_OUTPUT
         path = self._output / default_name if self._output.is_dir() else self._output
@@ -46,17 +55,39 @@ class Destination:
         if path == STANDARD_OUTPUT:
             _copy(client, route, query, sys.stdout.buffer)
             return
-        partial = path.with_name(f"{path.name}.part")
-        try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".coppice-") as scratch:
+            partial = Path(scratch) / "download"
             with partial.open("wb") as file:
                 size = _copy(client, route, query, file)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            (_unpacked(partial) if self._folder else partial).replace(path)
+        self.tell(
+            f"Saved {path} ({decimal(size)}).", {"path": str(path.resolve()), "size_bytes": size, **facts}
+        )
+
+    def tell(self, outcome: str, facts: dict[str, Any]) -> None:
         if self._as_json:
-            print(json.dumps({"path": str(path.resolve()), "size_bytes": size, **facts}, indent=2))
+            print(json.dumps(facts, indent=2))
         else:
-            say(f"Saved {path} ({decimal(size)}).", "green")
+            say(outcome, "green")
+
+
+def _unused_folder(folder: Path) -> Path:
+    """Not even --force replaces one: a slip of the hand would delete whatever it holds."""
+    if not folder.parent.is_dir():
+        raise CoppiceError(f"There is no folder {folder.parent}.")
+    if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+        raise CoppiceError(f"{folder} is in use. Remove it, or give another --folder.")
+    return folder
+
+
+def _unpacked(archive: Path) -> Path:
+    (folder := archive.with_name("unpacked")).mkdir()
+    try:
+        with zipfile.ZipFile(archive) as packed:
+            packed.extractall(folder)  # It makes no links, and keeps every name within the folder.
+    except zipfile.BadZipFile as error:
+        raise CoppiceError(f"The download is damaged: {error}") from None
+    return folder
 
 
 def _copy(client: Client, route: str, query: dict[str, Any], file: IO[bytes]) -> int:

@@ -13,19 +13,31 @@ from webapp.local.terminal import error_console, say
 
 
 def export_checkpoint(
-    client: Client, run_id: int, *, step: int | None, best: bool, format: str, to: Destination, seconds: float
+    client: Client,
+    run_id: int,
+    *,
+    step: int | None,
+    best: bool,
+    wanted: dict[str, str],
+    to: Destination,
+    seconds: float,
 ) -> None:
-    checkpoint = _chosen_checkpoint(client, run_id, step, best)
-    path = to.path(f"run-{run_id}-step-{checkpoint['step']}-{format}.zip")
-    earlier = client.results("exports/", checkpoint=checkpoint["id"], status="queued,running,succeeded")
-    export = next((each for each in earlier if each["format"] == format), None)
+    """`wanted` is the request's body. A push downloads nothing, unless it is told where to."""
+    checkpoint, is_push = _chosen_checkpoint(client, run_id, step, best), "hub_repository" in wanted
+    suffix = "" if wanted["dtype"] == "float32" else f"-{wanted['dtype']}"
+    name = f"run-{run_id}-step-{checkpoint['step']}-{wanted['format']}{suffix}.zip"
+    path = to.path(name) if to.is_given or not is_push else None
+    # The repository may have changed since an earlier push.
+    statuses = "queued,running" if is_push else "queued,running,succeeded"
+    earlier = client.results("exports/", checkpoint=checkpoint["id"], status=statuses)
+    export = next((each for each in earlier if wanted.items() <= each.items() and not each["outdated"]), None)
     if export:
         try:
             return _fetch(client, checkpoint, export, to, path, seconds)
         except Refused as refusal:
             if refusal.status != 404:  # Its archive has been cleared away, so it is packed again.
                 raise
-    export = client.request("POST", f"checkpoints/{checkpoint['id']}/exports/", json={"format": format})
+    export = client.request("POST", f"checkpoints/{checkpoint['id']}/exports/", json=wanted)
     _fetch(client, checkpoint, export, to, path, seconds)
 
 
@@ -50,7 +62,7 @@ def _fetch(
     checkpoint: dict[str, Any],
     export: dict[str, Any],
     to: Destination,
-    path: Path,
+    path: Path | None,
     seconds: float,
 ) -> None:
     deadline, told = time.monotonic() + seconds, ""
@@ -66,7 +78,18 @@ def _fetch(
     if export["status"] != "succeeded":
         raise CoppiceError(f"The export {export['status']}. {export['error']}".strip())
     facts = {"checkpoint": checkpoint["id"], "step": checkpoint["step"], "export": export["id"]}
-    to.download(client, f"exports/{export['id']}/download/", {}, path, facts)
+    facts |= {key: export[key] for key in ("dtype", "logprob_gap", "base_gap", "hub_url")}
+    if (gap := export["logprob_gap"]) is not None:
+        say(f"In {export['dtype']}, its logprobs are within {gap:.2g} of the checkpoint's.", to=error_console)
+    if (gap := export["base_gap"]) is not None:
+        say(
+            f"On the base without the run's rounding they are within {gap:.2g}: see its README.md.",
+            to=error_console,
+        )
+    if path:
+        to.download(client, f"exports/{export['id']}/download/", {}, path, facts)
+    else:
+        to.tell(f"Pushed to {export['hub_url']}", facts)
 
 
 def export_rollouts(

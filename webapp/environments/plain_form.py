@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rest_framework.fields import empty
+from rest_framework.fields import ChoiceField, empty
 from rest_framework.serializers import Serializer
 
 from rollouts.errors import InvalidInput
-from webapp.pages.schema_forms import Input
+from webapp.pages.schema_forms import Input, Option
 from webapp.pages.schema_forms.texts import text_of
 
 
@@ -30,6 +30,9 @@ class PlainForm:
             )
             for name, label in labels.items()
         }
+        for name, node in self.inputs.items():
+            if isinstance(field := fields[name], ChoiceField):
+                node.widget, node.options = "select", [Option(str(each), str(each)) for each in field.choices]
 
     @property
     def status(self) -> int:

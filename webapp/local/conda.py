@@ -37,7 +37,7 @@ def conda_programs(package: str, major: int, alternative: str) -> Path:
             if not complete.exists():
                 tell(f"Downloading {package} from conda-forge into {prefix}. This happens once.")
                 shutil.rmtree(prefix, ignore_errors=True)
-                _install_in_child(f"{package} {major}.*", prefix)
+                install_package(f"{package} {major}.*", prefix)
                 complete.touch()
     except (OSError, CoppiceError) as error:
         raise CoppiceError(
@@ -47,7 +47,7 @@ def conda_programs(package: str, major: int, alternative: str) -> Path:
     return prefix / "bin"
 
 
-def _install_in_child(spec: str, prefix: Path) -> None:
+def install_package(spec: str, prefix: Path) -> None:
     channel = os.environ.get("COPPICE_CONDA_CHANNEL") or "conda-forge"
     with tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".download-") as downloads:
         try:

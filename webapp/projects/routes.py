@@ -86,6 +86,7 @@ ROUTES = {
     "webhook-deliveries/": Needs(None, Role.OWNER),
     "webhooks/": Needs(None, Role.OWNER),
     "projects/": OPEN,  # Making one is a permission of the user's.
+    "checkpoints/ID/export/new/": FORM,
     "checkpoints/ID/fork/": FORM,
     "checkpoints/ID/playground/": FORM,
     "datasets/ID/split/": FORM,

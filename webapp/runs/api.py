@@ -20,6 +20,7 @@ from webapp.jobs.models import Status
 from webapp.projects.api_base import Records
 from webapp.projects.scope import require_role
 from webapp.runs import services
+from webapp.runs.exporting import export_checkpoint
 from webapp.runs.filters import RunFilters
 from webapp.runs.listing import with_environments
 from webapp.runs.models import Checkpoint, Evaluation, Event, Export, Part, Run, Step
@@ -206,9 +207,9 @@ class Checkpoints(Records):
     @extend_schema(request=NewExportSerializer, responses={201: ExportSerializer})
     @action(["POST"], detail=True)
     def exports(self, request: Request, pk: int) -> Response:
-        """Queues a job that packs the checkpoint for download."""
+        """Queues a job that packs the checkpoint for download, and may push it to the hub."""
         checkpoint, body = self.get_object(), self.body(NewExportSerializer)
-        export = services.export_checkpoint(checkpoint, **body, user=self.user)
+        export = export_checkpoint(checkpoint, **body, user=self.user)
         return Response(ExportSerializer(export).data, 201)
 
 

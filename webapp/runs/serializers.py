@@ -153,10 +153,33 @@ class CheckpointSerializer(serializers.ModelSerializer[Checkpoint]):
 
 
 class NewExportSerializer(Body):
-    format = serializers.ChoiceField(Export.Format.choices, default=Export.Format.MERGED.value)
+    format = serializers.ChoiceField(
+        Export.Format.choices,
+        default=Export.Format.MERGED.value,
+        help_text="The whole model, or a LoRA adapter on the original base.",
+    )
+    dtype = serializers.ChoiceField(
+        Export.Dtype.choices,
+        default=Export.Dtype.FLOAT32.value,
+        help_text="16 bits halve the size, but can round a small update away. The gap is measured.",
+    )
+    hub_repository = serializers.CharField(
+        max_length=200,
+        default="",
+        allow_blank=True,
+        help_text="`owner/name`, to push it there with the worker's `HF_TOKEN`. It replaces any model there.",
+    )
+    hub_visibility = serializers.ChoiceField(
+        Export.Visibility.choices,
+        default=Export.Visibility.PRIVATE.value,
+        help_text="Of that repository. The model card shows the run's name and settings.",
+    )
 
 
 class ExportSerializer(serializers.ModelSerializer[Export]):
     class Meta:
         model = Export
-        fields = ["id", "checkpoint", "format", "size_bytes", "logprob_gap", *JOB_FIELDS]
+        fields = [
+            *("id", "checkpoint", "format", "dtype", "size_bytes", "logprob_gap", "base_gap", "outdated"),
+            *("hub_repository", "hub_visibility", "hub_url", *JOB_FIELDS),
+        ]

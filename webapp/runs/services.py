@@ -18,7 +18,7 @@ from webapp.projects import audit
 from webapp.runs.chat_settings import with_chat_settings
 from webapp.runs.code import check_run_settings, checkpoint_at
 from webapp.runs.mixing import MixEntry, pin
-from webapp.runs.models import Checkpoint, Export, Run, emit
+from webapp.runs.models import Checkpoint, Run, emit
 from webapp.workers.scheduler import known_pool, schedule_soon
 
 MAX_PRIORITY = 1000
@@ -195,16 +195,3 @@ def pin_checkpoint(checkpoint: Checkpoint, *, pinned: bool) -> Checkpoint:
     checkpoint.pinned = pinned
     emit(checkpoint.run_id, ("pin", {"checkpoint": checkpoint.pk, "pinned": pinned}))
     return audit.note("pin" if pinned else "unpin", checkpoint)
-
-
-@transaction.atomic
-def export_checkpoint(checkpoint: Checkpoint, *, format: str, user: User) -> Export:
-    if format not in Export.Format.values:
-        raise InvalidInput({"format": f"Choose one of {', '.join(Export.Format.values)}."})
-    if format == Export.Format.ADAPTER and not checkpoint.run.config["lora"]:
-        raise InvalidInput({"format": "This run trained all weights, so it has no adapter. Choose merged."})
-    checkpoint.hold()
-    export = Export.objects.create(checkpoint=checkpoint, format=format, created_by=user, phase=WAITING)
-    export.announce()
-    schedule_soon()
-    return audit.note("create", export)

@@ -16,6 +16,7 @@ pages = [
         for action in views.CONTROLS
     ),
     path("checkpoints/<int:pk>/export/", views.export, name="export"),
+    path("checkpoints/<int:pk>/export/new/", views.new_export, name="export-new"),
     path("checkpoints/<int:pk>/pin/", views.pin, {"pinned": True}, name="pin"),
     path("checkpoints/<int:pk>/unpin/", views.pin, {"pinned": False}, name="unpin"),
 ]

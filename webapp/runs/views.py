@@ -5,20 +5,25 @@ from django.contrib import messages
 from django.forms import ModelChoiceField
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect
+from django.urls import reverse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
 from webapp.environments.models import Dataset, Environment
+from webapp.environments.plain_form import PlainForm, checked
 from webapp.errors import Conflict
 from webapp.insights import dashboard
-from webapp.pages.responses import paged, render_page
+from webapp.pages.responses import paged, problems_to, render_page
+from webapp.projects.code import may_write_code
 from webapp.projects.context import listed
 from webapp.runs import services
+from webapp.runs.exporting import export_checkpoint, why_no_adapter
 from webapp.runs.forms import typed_priority
 from webapp.runs.listing import RunSearch, listed_runs, with_environments
 from webapp.runs.models import Checkpoint, Run
+from webapp.runs.serializers import NewExportSerializer
 
 CONTROLS = {"pause": services.pause_run, "resume": services.resume_run, "stop": services.stop_run}
 
@@ -79,12 +84,28 @@ def control(request: HttpRequest, pk: int, action: str) -> HttpResponse:
 
 @require_POST
 def export(request: HttpRequest, pk: int) -> HttpResponse:
-    checkpoint, chosen = get_object_or_404(Checkpoint, pk=pk), request.POST.get("format", "")
+    checkpoint, chosen = get_object_or_404(Checkpoint, pk=pk), {"format": request.POST.get("format", "")}
     return _act(
         request,
         checkpoint.run_id,
-        lambda: services.export_checkpoint(checkpoint, format=chosen, user=user_of(request)),
+        lambda: export_checkpoint(checkpoint, **checked(NewExportSerializer, chosen), user=user_of(request)),
     )
+
+
+def new_export(request: HttpRequest, pk: int) -> HttpResponse:
+    checkpoint = get_object_or_404(Checkpoint, pk=pk)
+    labels = {"format": "Format", "dtype": "Data type", "hub_repository": "Push to the hub"}
+    form = PlainForm(NewExportSerializer, request.POST, **labels, hub_visibility="Visibility")
+    if request.method == "POST":
+        with problems_to(form.add_problems):
+            export_checkpoint(checkpoint, **form.values(), user=user_of(request))
+            return redirect(reverse("pages:run", args=[checkpoint.run_id]) + "#checkpoints")
+    context: dict[str, Any] = {"checkpoint": checkpoint, "run": checkpoint.run, "form": form}
+    context |= {
+        "may_push": may_write_code(user_of(request)),
+        "why_no_adapter": why_no_adapter(checkpoint.run),
+    }
+    return render_page(request, "runs/export.html", context, status=form.status)
 
 
 @require_POST

@@ -1,6 +1,5 @@
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -12,6 +11,7 @@ from rollouts.modeling.loading import context_length_of, load_module
 from rollouts.modeling.trust import VARIABLE, is_trusted
 from trainer.jobs.export import export_checkpoint
 from trainer.sampling.model_shape import read_shape
+from trainer.store.manifest import Manifest, write_manifest
 
 CODE = """
 from pathlib import Path
@@ -140,7 +140,7 @@ def test_a_checkpoint_that_names_other_code_is_not_trusted(own_model, tmp_path, 
 
 def test_a_listed_models_checkpoint_can_be_exported(own_model, tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, str(own_model))
-    monkeypatch.setattr("trainer.jobs.export.read_manifest", lambda _: SimpleNamespace(model="own"))
-    checkpoint, archive = shutil.copytree(own_model, tmp_path / "checkpoint"), tmp_path / "export.zip"
-    export_checkpoint(checkpoint, archive, merged=False, card="", report=print)
-    assert archive.exists()
+    checkpoint = shutil.copytree(own_model, tmp_path / "checkpoint")
+    write_manifest(checkpoint, Manifest(1, str(own_model), None, 0, None))
+    export_checkpoint(checkpoint, tmp_path / "export")
+    assert type(load_module(tmp_path / "export", "own")).__name__ == "OwnModel"

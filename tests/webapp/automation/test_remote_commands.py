@@ -3,6 +3,7 @@
 import csv
 import json
 import threading
+import zipfile
 
 import pytest
 from django.db import connection
@@ -95,6 +96,32 @@ def test_a_checkpoint_is_chosen_and_downloaded(coppice, run, checkpoint, tmp_pat
     assert (saved["path"], saved["export"], file.read_bytes()) == (str(file), export.pk, content)
     assert "--force" in coppice(*command, "--step", 3, code=1)
     assert "Saved" in coppice(*command, "--step", 3, "--force")
+
+
+def test_a_checkpoint_is_unpacked_as_a_folder_that_replaces_nothing(coppice, run, checkpoint, tmp_path):
+    for fields in ({"dtype": "bfloat16"}, {"dtype": "bfloat16", "outdated": True}, {}):
+        export = Export.objects.create(checkpoint=checkpoint, format="merged", status="succeeded", **fields)
+        export.folder.mkdir(parents=True)
+        with zipfile.ZipFile(export.archive, "w") as archive:
+            archive.writestr("config.json", json.dumps(fields))
+    command = ("export", "checkpoint", run.pk, "--dtype", "bfloat16", "--folder", "model")
+    assert "not both" in coppice(*command, "-o", "model.zip", code=1)
+    assert json.loads(coppice(*command, "--json"))["path"] == str(tmp_path / "model")
+    assert json.loads((tmp_path / "model/config.json").read_text()) == {"dtype": "bfloat16"}
+    assert "Remove it" in " ".join(coppice(*command, "--force", code=1).split())
+    assert {each.name for each in tmp_path.iterdir()} == {"home", "model"}
+
+
+def test_a_push_is_awaited_and_downloads_nothing(coppice, run, checkpoint, tmp_path, monkeypatch):
+    command = ("export", "checkpoint", run.pk, "--push", "team/router")
+    assert "not ready" in coppice(*command, "--timeout", 0, code=1)
+    done = {"status": "succeeded", "hub_url": "https://hub.invalid/team/router"}
+    monkeypatch.setattr("webapp.cli.exporting.POLL_SECONDS", 0)
+    monkeypatch.setattr("webapp.cli.exporting.patiently", lambda ask, *request: ask(*request) | done)
+    assert json.loads(coppice(*command, "--json"))["hub_url"] == done["hub_url"]
+    assert done["hub_url"] in coppice(*command, "--public")
+    assert sorted(Export.objects.values_list("hub_visibility", flat=True)) == ["private", "public"]
+    assert not list(tmp_path.glob("run-*"))
 
 
 def test_rollouts_are_downloaded(coppice, run, store_group, tmp_path):

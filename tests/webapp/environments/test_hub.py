@@ -1,16 +1,13 @@
 import gzip
 import io
 import json
-import socket
-import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import constants
 
 from rollouts.errors import CoppiceError
-from tests.webapp.environments.mock_hub import MockHub, commit_of
+from tests.webapp.environments.mock_hub import commit_of, mock_hub
 from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.hub.layout import configs_of
 from webapp.environments.models import Dataset, HubImport
@@ -41,30 +38,12 @@ SHARDS = {
 }
 
 
-def connect_on_loopback(address, *arguments, connect=socket.create_connection, **options):
-    assert address[0] == "127.0.0.1", f"a request to {address[0]} has missed the mock hub"
-    return connect(address, *arguments, **options)
-
-
 @pytest.fixture
 def hub(monkeypatch, settings, tmp_path):
     settings.COPPICE_HOME = tmp_path / "home"
-    with MockHub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-        # This process has read those variables already.
-        files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(socket, "create_connection", connect_on_loopback)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with mock_hub(monkeypatch) as server:
         server.add(NAME, SHARDS, [config("easy"), config("hard")])
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

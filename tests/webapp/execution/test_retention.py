@@ -6,10 +6,10 @@ from tests.webapp.execution.driver import fates, is_locked
 from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Fork
 from webapp.execution.postgres import retention
+from webapp.runs.exporting import export_checkpoint
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Export, Run
 from webapp.runs.services import (
-    export_checkpoint,
     launch_evaluation,
     launch_training,
     pin_checkpoint,

@@ -109,11 +109,35 @@ class Export(Job):
         MERGED = "merged"
         ADAPTER = "adapter"
 
+    class Dtype(models.TextChoices):
+        FLOAT32 = "float32", "float32"
+        BFLOAT16 = "bfloat16", "bfloat16"
+        FLOAT16 = "float16", "float16"
+
+    class Visibility(models.TextChoices):
+        PRIVATE = "private"
+        PUBLIC = "public"
+
     checkpoint = models.ForeignKey(Checkpoint, models.CASCADE, related_name="exports")
     format = models.CharField(max_length=16, choices=Format)
+    dtype = models.CharField(max_length=16, choices=Dtype, default=Dtype.FLOAT32)
+    hub_repository = models.CharField(
+        max_length=200, blank=True, help_text="Where it is pushed, if anywhere."
+    )
+    hub_visibility = models.CharField(max_length=16, choices=Visibility, default=Visibility.PRIVATE)
+    hub_url = models.TextField(blank=True, help_text="The commit that the push made.")
     size_bytes = models.PositiveBigIntegerField(null=True, blank=True)
     logprob_gap = models.FloatField(
         null=True, blank=True, help_text="The largest difference between its logprobs and the checkpoint's."
+    )
+    base_gap = models.FloatField(
+        null=True,
+        blank=True,
+        help_text="The same on the base as it was published, for an adapter trained on bfloat16 or NF4 weights.",
+    )
+    outdated = models.BooleanField(
+        default=False,
+        help_text="Coppice 0.1 packed it, without the base's own files. Other programs may misread it.",
     )
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
@@ -134,5 +158,6 @@ class Export(Job):
 
     def announce(self) -> None:
         fields = ("id", "format", "status", "phase", "error", "size_bytes", "logprob_gap")
-        data = {"checkpoint": self.checkpoint_id, **{name: getattr(self, name) for name in fields}}
+        data = {name: getattr(self, name) for name in (*fields, "dtype", "base_gap", "hub_url")}
+        data["checkpoint"] = self.checkpoint_id
         emit(self.checkpoint.run_id, ("export", data))
