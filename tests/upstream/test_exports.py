@@ -61,6 +61,7 @@ def checkpoint(tmp_path_factory):
     """A run's adapter after a few steps on one answer, written as the learner writes it."""
     models = load_models(RunConfig(model=MODEL, lora={"rank": 8}), torch.device("cpu"))
     module, tokenizer = models.policy.module, models.tokenizer
+    module.set_attn_implementation("sdpa")  # These steps take plain rows, not trees.
     assert "keeper" not in greedy(module, tokenizer, [QUESTION])
     prompt = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True)["input_ids"]
     answer = [*tokenizer.encode(TAUGHT), tokenizer.eos_token_id]
@@ -90,7 +91,7 @@ def replies(checkpoint):
 
 @pytest.fixture(scope="module")
 def export(checkpoint):
-    print(export_checkpoint(checkpoint, checkpoint.with_name("export")))
+    export_checkpoint(checkpoint, checkpoint.with_name("export"))
     return checkpoint.with_name("export")
 
 

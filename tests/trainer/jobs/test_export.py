@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 
@@ -34,6 +35,14 @@ def tensors_in(folder):
 
 def on_base(base, adapter):
     return logprobs(peft.PeftModel.from_pretrained(load_plain(base), adapter))
+
+
+@pytest.fixture(autouse=True)
+def _quick_collection():
+    """An export collects garbage before each load, and most of that time would go on imported modules."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

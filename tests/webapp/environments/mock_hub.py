@@ -39,6 +39,8 @@ class MockHub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
+        if path.endswith("/auth-check/write"):
+            return self.reply({}, 200 if self.headers["Authorization"] == f"Bearer {WRITE_TOKEN}" else 403)
         if path.startswith("/api/models/"):
             model = self.server.models[name := MODEL.fullmatch(path)[1]]
             siblings = [{"rfilename": each} for each in model["files"]]

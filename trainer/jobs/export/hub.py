@@ -24,6 +24,7 @@ def open_repository(repository: str, *, private: bool) -> None:
         raise CoppiceError("A push to the hub needs HF_TOKEN on the worker, with the right to write.")
     with _asking(repository) as hub:
         hub.create_repo(repository, private=private, exist_ok=True)
+        hub.auth_check(repository, write=True)
         is_private = hub.model_info(repository, timeout=ANSWER_SECONDS).private
     if is_private != private:
         found = "private" if is_private else "public"

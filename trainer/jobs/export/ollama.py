@@ -7,7 +7,8 @@ import json
 import re
 from pathlib import Path
 
-from rollouts.chat.format import ChatFormat, TemplateRefusal
+from rollouts.chat.format import ChatFormat
+from rollouts.chat.template import TemplateRefusal
 
 MARKS = {"system": "Coppicesystem", "user": "Coppiceuser", "assistant": "Coppiceassistant"}
 

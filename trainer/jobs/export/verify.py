@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from rollouts.chat.format import ChatFormat, TemplateRefusal
+from rollouts.chat.format import ChatFormat
+from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import CoppiceError
 from rollouts.modeling.adapters import adapter_base, attach_adapter, is_adapter, trained_on, widen_module
 from rollouts.modeling.architecture import read_config
