@@ -110,6 +110,7 @@ def test_any_reply_is_read_and_can_be_continued(family, data):
     pieces, chat = st.sampled_from(PIECES), chat_format(family)
     originals = st.sampled_from([CALLS[family], CALLS[family] * 2, f"hm</think>{TYPED}"])
     text = data.draw(originals | mutated(originals, pieces) | st.lists(pieces, max_size=12).map("".join))
+    text += data.draw(st.sampled_from([templated(family).eos_token, ""]))
     reply = chat.parse(call := sampled(family, text), TOOLS)
     assert reply.text == text if call.finish_reason == "length" else text.startswith(reply.text)
     json.dumps(reply.message, allow_nan=False)

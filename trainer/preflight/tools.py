@@ -119,14 +119,17 @@ def _as_sampled(chat: ChatFormat, tools: Tools, call: ToolCall, result: Message)
         "tool_calls": [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}}],
     }
     prompt = chat.render([QUESTION], tools)
-    opens_reasoning = (chat.reasoning or THINK).begins("", chat.decode(prompt))
+    tags, asked = chat.reasoning or THINK, chat.decode(prompt)
+    opens_reasoning = tags.begins("", asked)
     if opens_reasoning:  # The reply must close what the template has opened.
         turn["reasoning_content"] = "A tool will help."
     whole = chat.render([QUESTION, turn, result], tools)
     shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False)))
     rest = whole[shared:]
-    if opens_reasoning and (closing := (chat.reasoning or THINK).closing) not in chat.decode(rest):
-        rest = chat.encode(closing) + rest  # The template drops reasoning even from the latest turn.
+    if opens_reasoning and tags.closing not in chat.decode(
+        rest
+    ):  # It drops even the latest turn's reasoning.
+        rest = chat.encode(tags.closing + chat.decode(whole)[asked.rindex(tags.opening) :])
     return rest[: next((at + 1 for at, token in enumerate(rest) if token in chat.stop_ids), len(rest))]
 
 

@@ -139,6 +139,11 @@ async def test_real_templates_make_the_round_trip(template):
     assert "save" in written and not findings
 
 
+async def test_a_template_that_opens_reasoning_and_never_keeps_it_only_gets_a_warning():
+    _, [finding] = await round_trip(ChatFormat(templated("deepseek_r1_distill")), TOOLS)
+    assert "rewrites earlier turns" in finding.problem
+
+
 @pytest.mark.parametrize(
     ("old", "new", "verdict", "cause"),
     [
