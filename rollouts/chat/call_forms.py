@@ -49,10 +49,9 @@ _PARTIAL: list[tuple[str, type[forms.CallForm], Spelling]] = [
         Spelling(_JSON_CALL, ("<|tool_call|>[", ", ", "]<|/tool_call|>"), listing="system_field"),
     ),
 ]
+_GENERIC: list[type[forms.CallForm]] = [forms.Hermes, forms.QwenXml, forms.Llama3]
 _WHOLE: list[type[forms.CallForm]] = [
-    forms.Hermes,
-    forms.QwenXml,
-    forms.Llama3,
+    *_GENERIC,
     forms.Glm,
     forms.Gemma4,
     forms.Harmony,
@@ -69,16 +68,16 @@ class Found(NamedTuple):
     """What it then writes between a call and the text of its result."""
 
 
-def call_form(template: Template, tokenizer: Any) -> Found:
+def call_form(template: Template, tokenizer: Any, *, generic: bool) -> Found:
     messages = [QUESTION, CALL, RESULT]
     plain, paired = (template.probe(*each, tools=TOOLS) for each in (messages, with_call_ids(messages)))
-    for form in _WHOLE:
+    for form in _GENERIC if generic else _WHOLE:
         text = paired if form.needs_ids else plain
         if "Listed." in text and (call := form.signature.search(text)):
             return Found(form(tokenizer), None, text[call.end() :].partition("Done.")[0])
     written = template.probe({"role": "system", "content": "", "tools": "[]"}, QUESTION)
     written += template.probe(QUESTION, {"role": "assistant", "content": "Gone."}, RESULT)
     for mark, form, spelling in _PARTIAL:
-        if mark in written:
+        if mark in written and not generic:
             return Found(form(tokenizer), spelling)
     return Found(forms.Hermes(tokenizer), HERMES)

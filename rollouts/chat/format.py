@@ -26,11 +26,14 @@ class ChatFormat:
         stop_ids: Iterable[int] = (),
         template: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        tool_call_format: str = "auto",
     ) -> None:
         """`template` takes the place of the tokenizer's. The tokens that end its turns are added to `stop_ids`."""
         self._tokenizer = tokenizer
         self.template = Template(tokenizer, template, template_kwargs or {})
-        self._form, spelling, after_call = call_form(self.template, tokenizer)
+        self._form, spelling, after_call = call_form(
+            self.template, tokenizer, generic=tool_call_format == "generic"
+        )
         self.fallbacks = Fallbacks.of(self.template, spelling)
         self.reasoning = reasoning_form(self.template)
         declared = {*stop_ids, tokenizer.eos_token_id} - {None}

@@ -114,7 +114,11 @@ def load_tokenizer(folder: Path, name: str) -> Any:
 
 
 def chat_format(
-    folder: Path, name: str, template: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+    folder: Path,
+    name: str,
+    template: str | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+    tool_call_format: str = "auto",
 ) -> ChatFormat:
     tokenizer = load_tokenizer(folder, name)
     folder = original_base(folder, weights=False)
@@ -123,7 +127,11 @@ def chat_format(
         GenerationConfig.from_pretrained(folder) if has_own else read_config(folder).get_text_config()
     ).eos_token_id
     return ChatFormat(
-        tokenizer, [stop_ids] if isinstance(stop_ids, int) else stop_ids or (), template, template_kwargs
+        tokenizer,
+        [stop_ids] if isinstance(stop_ids, int) else stop_ids or (),
+        template,
+        template_kwargs,
+        tool_call_format,
     )
 
 

@@ -47,6 +47,13 @@ def test_the_stored_token_reads_every_record_as_the_release_did(opened):
     assert_kept(opened.released, opened.present, "GET ")
 
 
+def test_new_defaults_do_not_reach_a_stored_run(opened):
+    before = opened.released[f"runs/{opened.paused_run}/"]["config"]
+    now = opened.present[f"runs/{opened.paused_run}/"]["config"]
+    for name, as_started in {"base_weights": "float32", "tool_call_format": "generic"}.items():
+        assert now[name] == before.get(name, as_started)
+
+
 def test_prometheus_finds_its_metrics(opened):
     assert_kept(opened.prometheus, stored.scraped(opened.instance), "metric")
 

@@ -38,7 +38,12 @@ async def fetch_model(name: str, revision: str | None, store: Reporter) -> Path:
 
 async def load_chat(folder: Path, config: ModelSettings) -> ChatFormat:
     return await asyncio.to_thread(
-        chat_format, folder, config.model, config.chat_template, config.chat_template_kwargs
+        chat_format,
+        folder,
+        config.model,
+        config.chat_template,
+        config.chat_template_kwargs,
+        config.tool_call_format,
     )
 
 

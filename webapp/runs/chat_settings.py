@@ -5,7 +5,13 @@ from typing import Any
 from webapp.runs.code import checkpoint_at
 from webapp.runs.models import Checkpoint
 
-CHAT_SETTINGS = ("chat_template", "chat_template_kwargs")
+CHAT_SETTINGS = ("chat_template", "chat_template_kwargs", "tool_call_format")
+
+
+def chat_settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Those that its run has set."""
+    trained = checkpoint.run.config
+    return {name: trained[name] for name in CHAT_SETTINGS if trained.get(name) not in (None, {}, "auto")}
 
 
 def inherited_chat_settings(
@@ -15,8 +21,7 @@ def inherited_chat_settings(
     if not isinstance(config, dict):
         return {}
     origin = checkpoint or checkpoint_at(str(config.get("model")), project_id)
-    trained = origin.run.config if origin else {}
-    return {name: trained[name] for name in CHAT_SETTINGS if trained.get(name)}
+    return chat_settings_of(origin) if origin else {}
 
 
 def with_chat_settings(config: Any, project_id: int, checkpoint: Checkpoint | None = None) -> Any:

@@ -248,3 +248,10 @@ def test_whatever_is_sampled_can_be_parsed_stored_and_rendered_again(template):
         assert chat.render([*HELLO, reply.message, RESULT], TOOLS)
 
     check()
+
+
+@pytest.mark.parametrize("template", ["lfm2_v2", "phi4_mini", "gemma4", "mistral_large_4", "llama3_1"])
+def test_the_generic_format_asks_for_hermes_calls_but_of_qwen_and_llama(template):
+    own, generic = (ChatFormat(templated(template), tool_call_format=each) for each in ("auto", "generic"))
+    asks = ['<tool_call>{"name"' in each.decode(each.render(HELLO, TOOLS)) for each in (own, generic)]
+    assert asks == [False, template != "llama3_1"]

@@ -37,11 +37,12 @@ def export_checkpoint(
     dtype: str = "float32",
     chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
+    tool_call_format: str = "auto",
     report: Report = lambda _: None,
 ) -> Exported:
-    """Makes `folder`, unless the export is wrong. The template and its kwargs are the run's settings."""
+    """Makes `folder`, unless the export is wrong. The chat settings are the run's."""
     lineage, rounding = lineage_of(checkpoint, as_adapter=not merged), None
-    chat = chat_format(checkpoint, lineage.name, chat_template, chat_template_kwargs)
+    chat = chat_format(checkpoint, lineage.name, chat_template, chat_template_kwargs, tool_call_format)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, torch.no_grad():
         (partial := Path(scratch) / "model").mkdir()
         write_text_files(lineage.base, partial, chat)

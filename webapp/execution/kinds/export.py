@@ -9,6 +9,7 @@ from trainer.jobs.export.hub import open_repository, push_folder
 from webapp.execution.cores import share_the_machine
 from webapp.execution.secrets import Secrets
 from webapp.jobs.lease import Lease
+from webapp.runs.chat_settings import chat_settings_of
 from webapp.runs.model_card import model_card
 from webapp.runs.models import Export
 
@@ -26,9 +27,8 @@ def perform(lease: Lease[Export], secrets: Secrets) -> bool:
             folder,
             merged=export.format == Export.Format.MERGED,
             dtype=export.dtype,
-            chat_template=checkpoint.run.config.get("chat_template"),
-            chat_template_kwargs=checkpoint.run.config.get("chat_template_kwargs"),
             report=lambda phase: lease.update(phase=phase),
+            **chat_settings_of(checkpoint),
         )
         (folder / "README.md").write_text(model_card(export, exported), encoding="utf-8", errors="replace")
         if repository:
