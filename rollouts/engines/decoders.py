@@ -16,10 +16,8 @@ from rollouts.engines.base import Request
 from rollouts.engines.prefix_cache import ROOT, PrefixCache
 from rollouts.modeling.attention import Path
 from rollouts.modeling.language_model import LanguageModel
+from rollouts.modeling.limits import PREFILL_TOKENS
 from rollouts.types import Call
-
-PREFILL_TOKENS = 2048
-"""A pass admits no further call once it has this many prompt tokens, which bounds its memory and its time."""
 
 
 @dataclass(eq=False)

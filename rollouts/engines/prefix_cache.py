@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollouts.engines.state_cache import StateCache
+from rollouts.modeling.limits import INITIAL_SLOTS
 
 ROOT = -1
-INITIAL_SLOTS = 1024
 
 
 class PrefixCache:

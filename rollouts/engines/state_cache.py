@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from torch import Tensor
 
-SPARE_STATES = 8
+from rollouts.modeling.limits import SPARE_STATES
 
 
 class StateCache:

@@ -17,13 +17,12 @@ from rollouts.engines.decoders import Generation, decoder_for
 from rollouts.engines.draw import draw
 from rollouts.modeling.device import on_device
 from rollouts.modeling.language_model import LanguageModel
+from rollouts.modeling.limits import PACK_FROM_TOKENS
 from rollouts.modeling.linear import PackedWeights
 from rollouts.types import Call
 
 GATHER_SECONDS = 0.002
 """An idle engine waits this long for a first call's siblings, since a pass costs much the same for one or many."""
-PACK_FROM_TOKENS = 16
-"""Shorter calls would not repay the packing of each version's weights."""
 
 
 class TorchEngine:

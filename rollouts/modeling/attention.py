@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-# A tile's most paths and nodes. A GPU prefers wasted arithmetic to many small kernels.
-TILE_LIMITS = {"cpu": (6, 64), "cuda": (64, 1024)}
+from rollouts.modeling.limits import TILE_LIMITS
+
 MASK_ALIGNMENT = 16
 
 

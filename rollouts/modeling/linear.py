@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollouts.modeling.limits import WIDENED_AT_ONCE
 from rollouts.modeling.narrow import compute_dtype, full_shape, widened
 
 # oneDNN and torch each keep a compiled kernel for every batch size that they meet. Ours changes all the
@@ -21,8 +22,6 @@ from rollouts.modeling.narrow import compute_dtype, full_shape, widened
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 USUAL_ROWS = 32
-WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
-"""How many narrow weights. An output head can be gigabytes in float32."""
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

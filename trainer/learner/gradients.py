@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rollouts.modeling.attention import Path
+from rollouts.modeling.limits import LOGITS_PER_CHUNK
 from trainer.algorithm.batch import Sample
 from trainer.algorithm.loss_inputs import Chunk, LossInputs
 from trainer.algorithm.losses import Tokens, reference_kl, token_losses
@@ -21,7 +22,6 @@ from trainer.config import RunConfig
 from trainer.learner.models import Models
 from trainer.learner.offloading import offloaded_activations
 
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**26}
 IDLE = Pack([5, 9], [Path(np.arange(2), 0)])
 """Takes the place of a pack where a sharded rank has none: the others need its part of each layer."""
 

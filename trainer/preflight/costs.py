@@ -4,11 +4,17 @@ import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+from rollouts.engines.vllm.install import vllm_python
+from rollouts.modeling.device import device_kind, prefers_bfloat16
 from trainer.config import RunConfig
+from trainer.memory.needs import GIB, Device
+from trainer.memory.reading import fetch_shape, teacher_shape
+from trainer.memory.report import memory_report
 from trainer.preflight.report import Check, Problem, counted, judged
 
 EXACT_GAP, ROUNDED_GAP, BROKEN_GAP = 1e-3, 0.05, 0.3
@@ -16,7 +22,6 @@ EXACT_GAP, ROUNDED_GAP, BROKEN_GAP = 1e-3, 0.05, 0.3
 TIGHT_SHARE = 0.85
 LONG_SECONDS = 24 * 3600
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-GIB = 2**30
 
 
 def check_logprobs(config: RunConfig, gaps: Sequence[float], *, is_vllm: bool, bfloat16: bool) -> Check:
@@ -51,20 +56,57 @@ def memory_room(device: torch.device) -> int:
     return room
 
 
-def memory_advice(config: RunConfig) -> str:
+def plan_here(config: RunConfig) -> dict[str, Any]:
+    """The memory plan on this job's device. It downloads no weights."""
+    model, teacher = fetch_shape(config.model), teacher_shape(config)
+    if device_kind(config.device) == "cpu":
+        return memory_report(config, model, Device("cpu", memory_room(torch.device("cpu"))), teacher)
+    card, count = torch.cuda.get_device_properties(0), torch.cuda.device_count()
+    has_bfloat16 = prefers_bfloat16(torch.device("cuda"))
+    gpu = Device("cuda", card.total_memory, card.name, count, bool(vllm_python()), has_bfloat16)
+    return memory_report(config, model, gpu, teacher)
+
+
+def check_plan(config: RunConfig, plan: dict[str, Any]) -> Check:
+    """Only weights that cannot fit end the trial. The rest of the plan rests on lengths that it assumes."""
+    if plan["weights_fit"]:
+        return Check("memory", "running", plan["summary"], _plan_warnings(config, plan))
+    problem = "The weights, with any gradients and optimizer state, exceed the device. None were downloaded."
+    return judged("memory", plan["summary"], [Problem("failed", problem, memory_advice(config, plan))])
+
+
+def _plan_warnings(config: RunConfig, plan: dict[str, Any] | None) -> list[Problem]:
+    if not plan or plan["fits"]:
+        return []
+    problem = f"By the plan, the whole run does not fit with sequences of {plan['trace_tokens']:,} tokens."
+    return [Problem("warning", problem, memory_advice(config, plan))]
+
+
+def memory_advice(config: RunConfig, plan: dict[str, Any] | None = None) -> str:
+    if plan and plan["remedies"]:
+        return f"Set {'; or '.join(each['text'] for each in plan['remedies'])}."
+    if plan and not plan["fits"]:
+        return "Choose a smaller model, shorter sequences, or a device with more memory."
     unset = [f"`{name}`" for name in ("gradient_checkpointing", "lora") if not getattr(config, name)]
     first = f"Set {' or '.join(unset)}, lower" if unset else "Lower"
     return f"{first} `token_budget` or `engine.cache_tokens`, or choose a smaller model."
 
 
-def check_memory(config: RunConfig, peak: int, room: int, device: str, token_budget: int) -> Check:
-    findings = []
+def check_memory(
+    config: RunConfig,
+    peak: int,
+    room: int,
+    device: str,
+    token_budget: int,
+    plan: dict[str, Any] | None = None,
+) -> Check:
+    findings = _plan_warnings(config, plan)
     if token_budget < config.token_budget:
         problem = f"Memory ran out, and the step fitted only with micro-batches of {token_budget:,} tokens."
         findings.append(Problem("warning", problem, f"Set `token_budget: {token_budget}`."))
     if peak > TIGHT_SHARE * room:
         problem = "That leaves little room for longer replies."
-        findings.append(Problem("warning", problem, memory_advice(config)))
+        findings.append(Problem("warning", problem, memory_advice(config, plan)))
     where = "GPU" if device == "cuda" else "machine"
     summary = (
         f"A step peaked at {peak / GIB:.1f} GiB, of the {room / GIB:.1f} GiB that the {where} has for it."

@@ -1,7 +1,7 @@
 """A short trial of a run, by the real loop, that says what would go wrong before hours are spent.
 
-The cheap checks come first. An error becomes the failure of the check that it belongs to, and the checks that
-needed that one are skipped.
+The cheap checks come first, before any weights are downloaded. An error becomes the failure of the check that it
+belongs to, and the checks that needed that one are skipped.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -22,6 +22,7 @@ from rollouts.collection.faults import TooManyFaults
 from rollouts.collection.mixture import Source
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.errors import CoppiceError, OutOfMemory
+from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import context_length_of
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider
@@ -30,11 +31,19 @@ from rollouts.rewards.scorer import open_scorer
 from rollouts.types import Group, Outcome, Task
 from trainer.algorithm.batch import Sample
 from trainer.config import RunConfig
-from trainer.jobs.assembly import fetch_model, load_chat
+from trainer.jobs.assembly import load_chat
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.loop import Training
 from trainer.metrics.summaries import peak_memory_mb
-from trainer.preflight.costs import check_logprobs, check_memory, check_time, memory_advice, memory_room
+from trainer.preflight.costs import (
+    check_logprobs,
+    check_memory,
+    check_plan,
+    check_time,
+    memory_advice,
+    memory_room,
+    plan_here,
+)
 from trainer.preflight.groups import check_environment, check_rewards
 from trainer.preflight.report import TITLES, Check, counted, failure, judged
 from trainer.preflight.short_run import STEPS, trial_of
@@ -68,6 +77,7 @@ class _Progress(MemoryStore):
         super().__init__()
         self.checks = {name: Check(name) for name in TITLES}
         self.groups: list[Group] = []
+        self.plan: dict[str, Any] | None = None
         self._expected, self._show = groups, show
 
     async def finish(self, group: Group) -> None:
@@ -81,6 +91,8 @@ class _Progress(MemoryStore):
 
     async def report(self, *checks: Check) -> None:
         self.checks |= {check.name: check for check in checks}
+        if self.plan:  # Whatever becomes of the measurement.
+            self.checks["memory"].figures["plan"] = self.plan
         if self._show:
             await self._show(self.phase, list(self.checks.values()), self.notices)
 
@@ -119,7 +131,10 @@ class _Trial:
     async def run(self) -> list[Check]:
         store, chat = self._store, None
         async with self._checking("model"):
-            folder = await fetch_model(self._config.model, None, store)
+            await store.set_phase("Planning memory")
+            store.plan = await asyncio.to_thread(plan_here, self._config)
+            await store.report(check_plan(self._config, store.plan))
+            folder = await asyncio.to_thread(model_folder, self._config.model, weights=False)
             context = await asyncio.to_thread(context_length_of, folder)
             context = min(context, self._config.engine.context_length or context)
             chat = await load_chat(folder, self._config)
@@ -155,7 +170,11 @@ class _Trial:
         for redact in self._redactors:  # Before it is shortened, which could leave half a secret.
             text = redact(text)
         if isinstance(error, torch.OutOfMemoryError | MemoryError | OutOfMemory):
-            name, summary, advice = "memory", "It does not fit.", memory_advice(self._config)
+            name, summary, advice = (
+                "memory",
+                "It does not fit.",
+                memory_advice(self._config, self._store.plan),
+            )
         else:
             name = "template" if isinstance(error, TemplateRefusal) else name
             summary, advice = FAILURES[name]
@@ -257,7 +276,9 @@ class _Trial:
         peak = round(peak_memory_mb(device) * 2**20)
         await self._store.report(
             check_logprobs(self._config, gaps, is_vllm=is_vllm, bfloat16=learner.models.policy.bfloat16),
-            check_memory(self._config, peak, memory_room(device), device.type, learner.token_budget),
+            check_memory(
+                self._config, peak, memory_room(device), device.type, learner.token_budget, self._store.plan
+            ),
             check_time(self._config, self._trial.groups_per_step, phases, tasks, held_out),
         )
 

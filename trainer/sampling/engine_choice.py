@@ -9,13 +9,14 @@ import torch
 
 from rollouts.engines.vllm.install import HOW_TO_COMPILE, HOW_TO_INSTALL, has_c_compiler, vllm_python
 from rollouts.errors import CoppiceError
-from rollouts.modeling.files import model_folder
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.sampling.memory_split import Needs, learner_needs, server_needs, split_memory
-from trainer.sampling.model_shape import ModelShape, read_shape
 from trainer.sampling.vllm_limits import obstacles
 
 IN_PLACE_OF_VLLM = "The torch engine samples in place of vLLM"
+from trainer.config import EvaluationConfig, RunConfig
+from trainer.memory.needs import Device, learner_needs, server_needs
+from trainer.memory.plan import split_memory
+from trainer.memory.reading import read_shape, teacher_shape
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,11 @@ def _vllm(
             f"the run needs {first + count} GPUs, {count} of them for the server alone, and has {len(gpus)}. "
             "Lower engine.vllm.tensor_parallel, or unset engine.vllm.own_devices."
         )
-    model = read_shape(folder)
-    learner = _learner_needs(config, model) if isinstance(config, RunConfig) and first < learner_gpus else {}
-    total, share = min(gpus[name] for name in taken), engine.vllm.memory_share
-    split = split_memory(total, learner, server_needs(config, model), share)
+    model, learner = read_shape(folder), {}
+    gpu, share = Device("cuda", min(gpus[name] for name in taken)), engine.vllm.memory_share
+    if isinstance(config, RunConfig) and first < learner_gpus:
+        learner = learner_needs(config, model, gpu, teacher_shape(config))
+    split = split_memory(gpu.memory_bytes, learner, server_needs(config, model, gpu), share)
     if not split.fits:
         where = "beside the learner" if learner else "on the GPU"
         given = f" with engine.vllm.memory_share at {share:g}" if share else ""
@@ -92,11 +94,6 @@ def _vllm(
             f"it does not fit {where}{given}. {split.figures()} {_remedies(config, bool(learner))}"
         )
     return Choice("vllm", taken, split.share, None)
-
-
-def _learner_needs(config: RunConfig, model: ModelShape) -> Needs:
-    teacher = read_shape(model_folder(name)) if (name := config.loss.teacher_model) else None
-    return learner_needs(config, model, teacher)
 
 
 def _remedies(config: RunConfig | EvaluationConfig, is_shared: bool) -> str:

@@ -1,6 +1,6 @@
 from django.contrib import admin
 
-from webapp.launching.models import Preflight, PreflightEnvironment
+from webapp.launching.models import ModelInspection, Preflight, PreflightEnvironment
 from webapp.projects.admin_base import EvidenceAdmin
 
 
@@ -16,3 +16,10 @@ class PreflightAdmin(EvidenceAdmin):
 class PreflightEnvironmentAdmin(EvidenceAdmin):
     list_display = ["id", "preflight", "revision", "weight"]
     list_select_related = ["preflight", "revision__environment"]
+
+
+@admin.register(ModelInspection)
+class ModelInspectionAdmin(EvidenceAdmin):
+    list_display = ["name", "status", "created_by", "created_at"]
+    list_filter = ["status"]
+    search_fields = ["model", "error"]

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, cast
 
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
@@ -11,13 +11,18 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from rollouts.errors import InvalidInput
+from webapp.accounts.models import User
 from webapp.api.downloads import AnyAccept
 from webapp.api.filters import ProjectRecordFilters
+from webapp.api.serializers import validated
 from webapp.launching import run_files, services
+from webapp.launching.memory import plan_run
 from webapp.launching.outline import clone_of, launch_of, outlined
 from webapp.launching.presets import PRESETS
 from webapp.launching.serializers import (
     LAUNCH_BODY,
+    MemoryPlanningSerializer,
+    NewMemoryPlanSerializer,
     PreflightSerializer,
     PresetPageSerializer,
     ReadRunFileSerializer,
@@ -76,6 +81,23 @@ class WriteRunFile(APIView):
         checkpoint = body["checkpoint"].pk if body.get("checkpoint") else None
         fields = {key: body[key] for key in LAUNCH_FIELDS}
         return run_files.as_download(outlined(**fields, kind=body["kind"], checkpoint=checkpoint))
+
+
+class MemoryPlans(APIView):
+    @extend_schema(
+        request=NewMemoryPlanSerializer,
+        responses={200: MemoryPlanningSerializer, 202: MemoryPlanningSerializer},
+    )
+    def post(self, request: Request) -> Response:
+        """Whether a run would fit in memory. While a worker reads the model's config it answers 202: ask again."""
+        body = validated(NewMemoryPlanSerializer, request.data)
+        if body["kind"] != Run.Kind.TRAINING:
+            raise InvalidInput({"kind": "Only a run that trains has a memory plan."})
+        assumed = {key: body[key] for key in ("prompt_tokens", "gpu_memory_bytes") if key in body}
+        planning = plan_run(
+            body["config"], body["mix"][0].environment.project_id, cast(User, request.user), **assumed
+        )
+        return Response(MemoryPlanningSerializer(planning).data, 202 if planning.phase else 200)
 
 
 class Preflights(mixins.ListModelMixin, Records):

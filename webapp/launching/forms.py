@@ -8,6 +8,7 @@ from trainer.config import EvaluationConfig, RunConfig
 from webapp.accounts.models import User
 from webapp.environments.models import Environment
 from webapp.errors import MAX_NAME_LENGTH
+from webapp.launching.memory import Planning, plan_run
 from webapp.launching.models import Preflight
 from webapp.launching.outline import Launch, outlined
 from webapp.launching.presets import SUGGESTED_MODEL
@@ -90,9 +91,8 @@ class LaunchForm(SchemaForm):
         return Section(name=name, children=list(inputs), layout="weighted")
 
     def _placement(self) -> Node:
-        names = (
-            ("device", "precision") if self.evaluates else ("device", "precision", "placement", "collectors")
-        )
+        names = ["device", "precision", "base_weights"]
+        names += [] if self.evaluates else ["placement", "collectors"]
         # Copies, since a part that was taken is not shown among the children of any section.
         inputs = [replace(node, placed=False) for node in self.take(*(f"config.{name}" for name in names))]
         return Section(name="hardware", label="Hardware", help="What it runs on, and where.", children=inputs)
@@ -136,6 +136,9 @@ class LaunchForm(SchemaForm):
 
     def preflight(self, user: User) -> Preflight:
         return start_preflight(**self._fields(), user=user)
+
+    def memory_plans(self, user: User) -> Planning:
+        return plan_run(self.settings(), self._mix()[0].environment.project_id, user)
 
     def outline(self) -> Launch:
         kind = Run.Kind.EVALUATION if self.evaluates else Run.Kind.TRAINING

@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import asdict
+from datetime import timedelta
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,7 +12,7 @@ from trainer.preflight.report import TITLES, Check, failure, judged
 from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Revision
 from webapp.fields import ExactJSONField
-from webapp.jobs.models import LOGS_KEPT, Job, Status
+from webapp.jobs.models import LOGS_KEPT, Job, ShortJob, Status
 from webapp.jobs.needs import Need, needs_of
 from webapp.runs.models import Run
 
@@ -92,3 +93,13 @@ class PreflightEnvironment(models.Model):
     @property
     def is_outdated(self) -> bool:
         return self.revision.environment.current_id != self.revision_id
+
+
+class ModelInspection(ProjectRecord, ShortJob):
+    """Reads a model's shape from its config files, so that the web process can plan memory without torch."""
+
+    model = models.CharField(max_length=500)
+    shape = ExactJSONField(default=dict, help_text="Its sizes, once it has succeeded.")
+
+    kept_in = "model-inspections"
+    record_kept = timedelta(days=1)

@@ -2,10 +2,12 @@ from typing import Any, get_args
 
 from rest_framework import serializers
 
+from trainer.config.run import MAX_TOKENS
 from trainer.preflight.report import TITLES, Verdict
 from webapp.api.schema import reference
-from webapp.api.serializers import JOB_FIELDS, Body, json_field
+from webapp.api.serializers import JOB_FIELDS, Body, json_field, number_field
 from webapp.launching.models import Preflight, PreflightEnvironment
+from webapp.runs.serializers import LaunchSerializer
 
 LAUNCH_BODY = {
     "type": "object",
@@ -33,6 +35,68 @@ class RunFileSerializer(Body):
 class ReadRunFileSerializer(serializers.Serializer[Any]):
     launch = json_field(LAUNCH_BODY)
     notices = serializers.ListField(child=serializers.CharField(), help_text="What was left out.")
+
+
+class NewMemoryPlanSerializer(LaunchSerializer):
+    name = serializers.CharField(
+        required=False, help_text="Ignored, so that the body of `POST runs/` can be sent."
+    )
+    prompt_tokens = number_field(
+        1, MAX_TOKENS, required=False, help_text="A prompt's length. 512, unless set."
+    )
+    gpu_memory_bytes = number_field(
+        2**20,
+        2**50,
+        required=False,
+        help_text="Plan for one GPU of this size, in place of the workers' devices.",
+    )
+
+
+class MemoryPartSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    bytes = serializers.IntegerField()
+
+
+class MemoryLoadSerializer(serializers.Serializer[Any]):
+    title = serializers.CharField(help_text="The processes that share one device.")
+    bytes = serializers.IntegerField()
+    fits = serializers.BooleanField()
+    parts = MemoryPartSerializer(many=True)
+
+
+class MemoryRemedySerializer(serializers.Serializer[Any]):
+    settings = json_field({"type": "object"}, help_text="Values by their settings' dotted names.")
+    text = serializers.CharField()
+    planned_bytes = serializers.IntegerField(help_text="With these settings.")
+
+
+class MemoryPlanSerializer(serializers.Serializer[Any]):
+    device = serializers.CharField(help_text="`cpu` or `cuda`.")
+    device_name = serializers.CharField()
+    available_bytes = serializers.IntegerField()
+    planned_bytes = serializers.IntegerField(help_text="The peak of the fullest device.")
+    fits = serializers.BooleanField()
+    weights_fit = serializers.BooleanField(help_text="The weights alone, with gradients and optimizer state.")
+    summary = serializers.CharField()
+    parameters = serializers.IntegerField()
+    engine = serializers.CharField(help_text="`torch` or `vllm`.")
+    precision = serializers.CharField()
+    base_weights = serializers.CharField(help_text="The format of the policy's own weights.")
+    prompt_tokens = serializers.IntegerField(help_text="The length that is assumed.")
+    trace_tokens = serializers.IntegerField(help_text="The longest sequence that is assumed.")
+    loads = MemoryLoadSerializer(many=True)
+    remedies = MemoryRemedySerializer(
+        many=True, help_text="Where it does not fit, alternatives that each would."
+    )
+
+
+class MemoryPlanningSerializer(serializers.Serializer[Any]):
+    phase = serializers.CharField(
+        allow_blank=True, help_text="What it waits for. Empty once the plans are there."
+    )
+    plans = MemoryPlanSerializer(
+        many=True, help_text="One for each kind of device that the run could be given."
+    )
 
 
 class PreflightFindingSerializer(serializers.Serializer[Any]):

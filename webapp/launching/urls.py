@@ -10,6 +10,7 @@ router.register("preflights", routes.Preflights)
 pages = [
     path("runs/new/", launch.launch, name="launch"),
     path("runs/new/defaults/", launch.launch_defaults, name="launch-defaults"),
+    path("runs/new/memory/", launch.memory_plan, name="launch-memory"),
     path("runs/new/yaml/", launch.edit_yaml, name="launch-yaml"),
     path("runs/<int:pk>/run.yaml", launch.run_yaml, name="run-yaml"),
     path("runs/preflights/", preflights.preflight_list, name="preflights"),
@@ -20,6 +21,7 @@ pages = [
 ]
 api = [
     *router.urls,
+    path("memory-plans/", routes.MemoryPlans.as_view(), name="memory-plans"),
     path("presets/", routes.Presets.as_view(), name="presets"),
     path("run-files/read/", routes.ReadRunFile.as_view(), name="run-file-read"),
     path("run-files/write/", routes.WriteRunFile.as_view(), name="run-file-write"),

@@ -41,6 +41,11 @@ def share(value: Any) -> str:
 
 
 @register.filter
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 / 10 else f"{max(1, size // 2**20)} MiB"
+
+
+@register.filter
 def duration(seconds: Any) -> str:
     if not isinstance(seconds, int | float):
         return MISSING

@@ -11,7 +11,7 @@ from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import context_length_of, load_module
 from rollouts.modeling.trust import VARIABLE, is_trusted
 from trainer.jobs.export import export_checkpoint
-from trainer.sampling.model_shape import read_shape
+from trainer.memory.reading import read_shape
 from trainer.store.manifest import Manifest, write_manifest
 
 CODE = """

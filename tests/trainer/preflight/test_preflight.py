@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+from transformers import AutoConfig
 
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange
@@ -13,6 +14,7 @@ from rollouts.types import Call, Reply, ToolCall
 from tests.rollouts.chat.test_templates import TOOLS
 from tests.support.chat_templates import CALLS, templated
 from tests.support.models import CHATML, tiny_tokenizer
+from tests.support.real_shapes import real_config
 from tests.support.training import ROWS, environment
 from tests.support.vllm_runs import torch_in_place_of_vllm
 from trainer.config import RunConfig
@@ -95,6 +97,38 @@ async def test_a_step_that_does_not_fit_fails_memory_and_keeps_the_groups(examin
     monkeypatch.setattr(RankWorker, "update", update)
     checks = await examine()
     assert having("failed", checks) == ["memory"] and checks["rewards"].figures["groups"]
+
+
+async def test_a_model_is_refused_before_its_weights_are_fetched(examine, tmp_path, monkeypatch):
+    """The hub is a folder here, which notes the files that are asked of it."""
+    asked = []
+
+    def download(name, allow_patterns, **_):
+        asked.extend(allow_patterns)
+        return tmp_path / name
+
+    monkeypatch.setattr("rollouts.modeling.files.snapshot_download", download)
+    monkeypatch.setattr("trainer.preflight.costs.memory_room", lambda device: 40 * GIB)
+    real_config("Llama-3.1-8B").save_pretrained(tmp_path / "some/llama")
+    tiny_tokenizer().save_pretrained(tmp_path / "some/llama")
+    AutoConfig.for_model("t5").save_pretrained(tmp_path / "some/t5")
+
+    checks = await examine(model="some/llama", device="cpu")
+    assert having("failed", checks) == ["memory"] and "`lora: {}`" in checks["memory"].findings[0].advice
+    assert checks["memory"].figures["plan"]["planned_bytes"] > 16 * 8e9
+    checks = await examine(model="some/t5")
+    assert having("failed", checks) == ["model"]
+    assert checks["model"].findings[0].problem.startswith("Model 'some/t5' is of the family t5")
+    assert "*.json" in asked and "*.safetensors" not in asked
+
+
+async def test_a_plan_that_does_not_fit_only_warns_while_the_weights_do(examine, monkeypatch):
+    rooms = iter([GIB // 4, 100 * GIB])  # For the plan, and then for the measurement.
+    monkeypatch.setattr("trainer.preflight.costs.memory_room", lambda device: next(rooms))
+    monkeypatch.setattr("trainer.preflight.run.memory_room", lambda device: next(rooms))
+    memory = (await examine(device="cpu"))["memory"]
+    assert memory.verdict == "warning" and "By the plan" in memory.findings[0].problem
+    assert memory.figures["peak_bytes"] and not memory.figures["plan"]["fits"]
 
 
 async def test_flat_groups_warn_and_still_show_a_sampler_that_disagrees(examine, monkeypatch):

@@ -4,39 +4,23 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from rollouts import CoppiceError
 from rollouts.schema import parse
-from tests.support.vllm_runs import WeightSync
+from tests.support.real_shapes import real_config
 from trainer.config import EvaluationConfig, RunConfig
+from trainer.memory.needs import GIB
 from trainer.sampling import engine_choice
 from trainer.sampling.engine_choice import Choice, choose_engine
-from trainer.sampling.memory_split import GIB, learner_needs, server_needs, split_memory
-from trainer.sampling.model_shape import read_shape
 
-QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40_960}
-SIZES = {
-    "0.6B": (1024, 3072, 28, 16, True),
-    "4B": (2560, 9728, 36, 32, True),
-    "8B": (4096, 12_288, 36, 32, False),
-}
 TORCH = Choice("torch", [], None, None)
 
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    names = (
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "tie_word_embeddings",
-    )
-    folders = {size: tmp_path_factory.mktemp("qwen") for size in SIZES}
-    for size, values in SIZES.items():
-        shape = dict(zip(names, values, strict=True))
-        AutoConfig.for_model("qwen3", **QWEN3, **shape).save_pretrained(folders[size])
+    folders = {size: tmp_path_factory.mktemp("qwen") for size in ("0.6B", "4B", "8B")}
+    for size, folder in folders.items():
+        real_config(f"Qwen3-{size}").save_pretrained(folder)
     return folders
 
 
@@ -61,54 +45,6 @@ def choose(folder, learner_gpus=1, **settings):
     return choose_engine(run(**settings), folder, learner_gpus=learner_gpus)
 
 
-def test_shapes_are_those_of_the_loaded_model(qwen, tiny_model):
-    assert [round(read_shape(qwen[size]).parameters / 1e9, 1) for size in SIZES] == [0.6, 4.0, 8.2]
-    shape, adapted = read_shape(tiny_model), WeightSync(tiny_model, None, lora_rank=3).module
-    assert adapted.get_nb_trainable_parameters() == (
-        3 * shape.linear_widths,
-        shape.parameters + 3 * shape.linear_widths,
-    )
-
-
-def test_the_learner_is_counted_by_what_the_run_keeps(qwen):
-    model, teacher = read_shape(qwen["0.6B"]), read_shape(qwen["4B"])
-    full, lora = (learner_needs(run(loss={"kl_beta": 0.1}, lora=lora), model, teacher) for lora in (None, {}))
-    assert (
-        sum(full[name] for name in ("weights", "gradients", "optimizer", "frozen copy"))
-        == 20 * model.parameters
-    )
-    assert full["teacher"] == lora["teacher"] == 4 * teacher.parameters
-    assert "frozen copy" not in lora and lora["optimizer"] < full["optimizer"] / 50
-    assert learner_needs(run(token_budget=4096), model)["activations"] == 2 * full["activations"]
-    assert learner_needs(run(max_trace_tokens=8192), model)["activations"] == 4 * full["activations"]
-    assert learner_needs(run(gradient_checkpointing=True), model)["activations"] < full["activations"] / 8
-
-
-def test_the_server_needs_a_cache_for_one_context(qwen):
-    model, per_token = read_shape(qwen["8B"]), 2 * 36 * 8 * 128 * 2
-    assert server_needs(run(), model)["cache for 40,960 tokens"] == 40_960 * per_token
-    engine = {"context_length": 4096, "vllm": {"kv_cache_dtype": "fp8", "tensor_parallel": 2}}
-    halved = server_needs(run(engine=engine), model)
-    assert (halved["cache for 4,096 tokens"], halved["weights"]) == (1024 * per_token, model.parameters)
-
-
-@pytest.mark.parametrize(
-    ("learner", "given", "share", "fits"),
-    [
-        (30, None, 0.62, True),
-        (1, None, 0.9, True),
-        (65, None, 0.18, False),
-        (99, None, 0, False),
-        (30, 0.5, 0.5, True),
-        (30, 0.7, 0.7, False),
-        (30, 0.2, 0.2, False),
-    ],
-)
-def test_the_server_gets_what_the_learner_leaves(learner, given, share, fits):
-    split = split_memory(80 * GIB, {"all": learner * GIB}, {"all": 20 * GIB}, given)
-    assert (split.share, split.fits) == (share, fits)
-
-
 @pytest.mark.parametrize(
     ("size", "gpu", "settings", "kind"),
     [
@@ -117,8 +53,9 @@ def test_the_server_gets_what_the_learner_leaves(learner, given, share, fits):
         ("0.6B", 16, {}, "torch"),
         ("4B", 80, {}, "torch"),
         ("4B", 80, {"lora": {}}, "vllm"),
-        ("8B", 80, {"lora": {}}, "torch"),
-        ("8B", 80, {"lora": {}, "gradient_checkpointing": True}, "vllm"),
+        ("8B", 80, {"lora": {}}, "vllm"),
+        ("8B", 80, {"lora": {}, "base_weights": "float32"}, "torch"),
+        ("8B", 80, {"lora": {}, "base_weights": "float32", "gradient_checkpointing": True}, "vllm"),
     ],
 )
 def test_auto_shares_a_gpu_where_both_fit(qwen, machine, size, gpu, settings, kind):
@@ -142,7 +79,8 @@ def test_an_explicit_vllm_that_does_not_fit_gives_figures_and_remedies(qwen, mac
 def test_a_teacher_takes_from_the_share(qwen, machine):
     machine(80)
     distilling = choose(qwen["0.6B"], loss={"name": "distill", "teacher": str(qwen["4B"])})
-    assert choose(qwen["0.6B"]).memory_share - distilling.memory_share == pytest.approx(0.21, abs=0.015)
+    taken = choose(qwen["0.6B"]).memory_share - distilling.memory_share
+    assert taken == pytest.approx((7.5 + 1.1) / 80, abs=0.015)  # Its weights in bfloat16, and its logits.
 
 
 def test_a_server_with_its_own_gpus_takes_those_after_the_learners(qwen, machine):

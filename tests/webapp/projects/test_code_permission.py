@@ -128,6 +128,7 @@ def test_folders_servers_and_mirrors_need_it(member, coder):
             assert refused(forked) == [f"config.{field}"]
     body = {"name": "x", "kind": "evaluation", "environment": environment, "config": {"model": "/models/x"}}
     assert refused(member.api.post("runs/", body)) == ["config.model"]
+    assert refused(member.api.post("memory-plans/", {**body, "kind": "training"})) == ["config.model"]
     assert refused(member.api.post("prompt-previews/", {"environment": environment, "model": "/x"})) == [
         "model"
     ]

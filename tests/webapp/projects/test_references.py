@@ -31,6 +31,7 @@ def bodies(ids, dataset, environment):
         ("runs/", {**launch, "kind": "evaluation", "config": {}, "checkpoint": ids["checkpoint"]}),
         ("runs/", {**launch, "project": ids["project"]}),
         ("preflights/", {**launch, "environment": ids["environment"]}),
+        ("memory-plans/", {**launch, "environment": ids["environment"]}),
         ("run-files/write/", {**launch, "environment": ids["environment"]}),
         ("run-files/read/", {"yaml": f"environment: {ids['environment']}\nconfig: {{model: m}}"}),
         ("environments/", {**spec, "dataset": ids["dataset"]}),

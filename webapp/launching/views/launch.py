@@ -46,6 +46,23 @@ def launch_defaults(request: HttpRequest) -> HttpResponse:
         return JsonResponse({})
 
 
+@require_POST
+def memory_plan(request: HttpRequest) -> HttpResponse:
+    """The part of the form that follows its fields."""
+    context: dict[str, Any]
+    try:
+        context = {
+            "planning": LaunchForm(request.POST, evaluates=False, checkpoint=None).memory_plans(
+                user_of(request)
+            )
+        }
+    except InvalidInput as error:
+        context = {
+            "problems": [(name.removeprefix("config."), text) for name, text in error.problems.items()]
+        }
+    return render_page(request, "launching/memory.html", context)
+
+
 def edit_yaml(request: HttpRequest) -> HttpResponse:
     if request.method != "POST":
         return _editor(request, "")

@@ -1,3 +1,4 @@
+from webapp.launching.memory import plan_run
 from webapp.launching.services import start_preflight
 from webapp.runs.mixing import MixEntry
 
@@ -6,3 +7,4 @@ def add_one(owner, run):
     start_preflight(
         name="trial", mix=[MixEntry(run.first.revision.environment)], config=run.config, user=owner
     )
+    plan_run(run.config, run.project_id, owner)

@@ -1,0 +1,13 @@
+"""The sizes of the pieces in which work is done. They bound memory, so its plan reads them too, without torch."""
+
+TILE_LIMITS = {"cpu": (6, 64), "cuda": (64, 1024)}
+"""A tile's most paths and nodes. A GPU prefers wasted arithmetic to many small kernels."""
+WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
+"""How many narrow weights. An output head can be gigabytes in float32."""
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**26}
+PREFILL_TOKENS = 2048
+"""A pass admits no further call once it has this many prompt tokens, which bounds its memory and its time."""
+PACK_FROM_TOKENS = 16
+"""Shorter calls would not repay the packing of each version's weights."""
+INITIAL_SLOTS = 1024
+SPARE_STATES = 8
