@@ -77,7 +77,6 @@ def test_a_pass_keeps_what_is_planned(saved, family, settings):
     gradients = held(each.grad for each in policy.module.parameters() if each.grad is not None)
     assert needs["gradients"] == gradients
     activations = sum(each.nbytes() for address, each in kept.items() if address not in weights)
-    print("RATIO", family, settings, needs["activations"] / activations)
     if "target_modules" in settings.get("lora", {}):  # Nothing is kept below the first adapter.
         assert needs["activations"] > 0.7 * activations
     else:

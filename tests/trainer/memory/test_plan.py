@@ -103,7 +103,7 @@ def test_experts_get_no_adapter_and_are_widened_a_layer_at_a_time():
     assert needs["weights"] == pytest.approx(
         24 * (layer + 26.5e6) * 4.5 / 8 + 2 * 2 * 201_088 * 2880, rel=0.01
     )
-    assert 2 * layer < needs["working memory"] < 2 * 2 * layer
+    assert 2 * layer < needs["working memory"] < 3 * 2 * layer  # With a tile's scores, and not 24 layers.
 
 
 def test_the_learner_is_counted_by_what_the_run_keeps():
