@@ -141,7 +141,7 @@ def server_needs(config: RunConfig | EvaluationConfig, model: ModelShape, device
         if (each := layer.attention) and each.stores_keys
     )
     needs = {
-        "weights": size * model.parameters // gpus,
+        "weights": size * (model.parameters - model.towers.count) // gpus,
         "KV cache": values * (size if engine.vllm.kv_cache_dtype == "auto" else 1),
         "recurrent states": engine.max_batch * _state(model, size) // gpus,
         "logits": 4 * SAMPLER_COPIES * engine.max_batch * model.vocabulary,

@@ -13,6 +13,7 @@ from trainer.memory.needs import (
     Needs,
     Workload,
     collector_needs,
+    context_of,
     learner_needs,
     server_needs,
 )
@@ -107,8 +108,10 @@ def plan_memory(
 
     if engine.vllm.urls:
         return Plan(device, "vllm", [load("Learner", learner())])
-    is_quantised = config.base_weights == "nf4" and config.lora
-    is_offered = engine.kind == "auto" and on_gpu and device.has_vllm and not is_quantised
+    is_alike = context_of(config, model) <= model.vllm_context and not (
+        config.base_weights == "nf4" and config.lora
+    )
+    is_offered = engine.kind == "auto" and on_gpu and device.has_vllm and is_alike
     if engine.needs_vllm_installed or is_offered:
         alone, server = learner(), server_needs(config, model, device)
         is_apart = is_separate or (on_gpu and engine.server_has_own_devices)

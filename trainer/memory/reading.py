@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import lora_targets, original_base
+from rollouts.modeling.adapters import is_adapter, lora_targets, original_base
 from rollouts.modeling.architecture import (
     body_of,
     context_length,
     explained,
     layer_config,
     layers_of,
+    long_rope_from,
+    quantisation_of,
     read_config,
     skeleton,
 )
@@ -39,12 +42,13 @@ def teacher_shape(config: RunConfig) -> ModelShape | None:
 def read_shape(folder: Path, name: str = "") -> ModelShape:
     config = read_config(original_base(folder, weights=False), name)
     try:
-        return shape_of(config)
+        shape = shape_of(config)
     except (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise CoppiceError(
             f"Model '{name or folder}', of the family {config.model_type}, could not be built from its config."
             f"\n\n{explained(error)}"
         ) from None
+    return replace(shape, vllm_context=0) if is_adapter(folder) else shape
 
 
 def shape_of(config: Any) -> ModelShape:
@@ -62,6 +66,7 @@ def shape_of(config: Any) -> ModelShape:
         width=text.hidden_size,
         vocabulary=len(head.weight),
         context_length=context_length(config),
+        vllm_context=0 if quantisation_of(config) else long_rope_from(config) or context_length(config),
         layers=list(Counter(_layer(text, index, each) for index, each in enumerate(layers)).items()),
         outer=_weights(language - inner),
         towers=_weights(set(module.modules()) - language),

@@ -86,6 +86,8 @@ class ModelShape:
     width: int
     vocabulary: int
     context_length: int
+    vllm_context: int
+    """The longest at which vLLM computes what the learner does: none for an adapter or a quantised checkpoint."""
     layers: list[tuple[Layer, int]]
     """Each kind, and how many there are of it."""
     outer: Weights

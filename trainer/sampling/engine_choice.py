@@ -10,13 +10,12 @@ import torch
 from rollouts.engines.vllm.install import HOW_TO_COMPILE, HOW_TO_INSTALL, has_c_compiler, vllm_python
 from rollouts.errors import CoppiceError
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.sampling.vllm_limits import obstacles
-
-IN_PLACE_OF_VLLM = "The torch engine samples in place of vLLM"
-from trainer.config import EvaluationConfig, RunConfig
 from trainer.memory.needs import Device, learner_needs, server_needs
 from trainer.memory.plan import split_memory
 from trainer.memory.reading import read_shape, teacher_shape
+from trainer.sampling.vllm_limits import obstacles
+
+IN_PLACE_OF_VLLM = "The torch engine samples in place of vLLM"
 
 
 @dataclass(frozen=True)

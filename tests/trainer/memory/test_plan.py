@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from rollouts.schema import parse
-from tests.support.real_shapes import real_shape
+from tests.support.real_shapes import real_config, real_shape
 from trainer.config import RunConfig
 from trainer.memory.needs import GIB, Device, Workload, learner_needs, server_needs
 from trainer.memory.plan import plan_memory, split_memory
@@ -141,6 +141,13 @@ def test_a_shared_gpu_has_two_contexts_and_a_cpus_ranks_share_its_memory():
     assert min(shared.parts["overhead"], shared.parts["vLLM's overhead"]) > GIB
     one, two = (plan_memory(run(learner={"processes": each}), model, CPU).loads[0].parts for each in (1, 2))
     assert (two["weights"], two["KV cache"]) == (2 * one["weights"], one["KV cache"])
+
+
+def test_a_quantised_checkpoint_is_planned_with_the_torch_engine():
+    config, card = real_config("gpt-oss-20b"), Device("cuda", 140 * GIB, has_vllm=True)
+    assert plan_memory(run(lora={}), shape_of(config), card).engine == "vllm"
+    config.quantization_config = {"quant_method": "mxfp4"}
+    assert plan_memory(run(lora={}), shape_of(config), card).engine == "torch"
 
 
 def test_rows_under_eager_attention_keep_its_square():
