@@ -7,13 +7,12 @@ pytestmark = pytest.mark.full
 
 
 def test_the_plan_follows_the_form(page, instance, tmp_path):
-    real_config("Qwen3-0.6B").save_pretrained(tmp_path)
+    real_config("Llama-3.1-8B").save_pretrained(tmp_path)
     page.goto(f"/runs/new/?environment={instance.create_environment()}&config.model={tmp_path}")
     plan = page.locator("#memory-plan")
     expect(plan).to_contain_text("The plan is", timeout=120_000)
     plan.get_by_text("What the plan counts").click()
     expect(plan).to_contain_text("sequences of up to 768")
-    page.screenshot(path="/tmp/plan1.png", full_page=True)  # SHOT
     page.locator('[name="config.sampling.max_tokens"]').fill("1000")
     page.keyboard.press("Tab")
     expect(plan.get_by_text("sequences of up to 1,512")).to_be_visible()

@@ -20,6 +20,7 @@ class PreflightEnvironmentAdmin(EvidenceAdmin):
 
 @admin.register(ModelInspection)
 class ModelInspectionAdmin(EvidenceAdmin):
-    list_display = ["name", "status", "created_by", "created_at"]
+    editable = ("name",)
+    list_display = ["name", "model", "status", "created_by", "created_at"]
     list_filter = ["status"]
     search_fields = ["model", "error"]
