@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Two at a time, with one thread each: torch's thread pools are very slow when they compete.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo install test test-full lint docs wheel browser
+.PHONY: demo install test test-full lint docs gpu-report wheel browser
 
 demo: install
 	exec $(BIN)/coppice up --demo
@@ -24,6 +24,9 @@ lint: .venv/installed-dev
 
 docs: install
 	$(BIN)/python -m docs.generate
+
+gpu-report: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_report
 
 wheel: | $(BIN)/pip
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .

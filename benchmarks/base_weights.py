@@ -7,18 +7,14 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import psutil
-import torch
 import typer
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, PreTrainedTokenizerFast
 
+from benchmarks.random_model import LLAMA_1B, TINY, save_random_model
 from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
-from rollouts.modeling.architecture import skeleton
 from rollouts.prompts.tasks import Tasks
 from rollouts.schema import parse
 from trainer.config import RunConfig
@@ -28,52 +24,13 @@ from trainer.memory.plan import plan_memory
 from trainer.memory.reading import read_shape
 from trainer.store.memory import MemoryStore
 
-LLAMA_1B = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-}
-TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8}
-VOCABULARY = 128_256
 MOST_SHARE = {"float32": 1.0, "bfloat16": 0.65, "nf4": 0.45}
 MOST_ERROR = 0.15
-TEMPLATE = (
-    "{% for each in messages %}<|{{ each.role }}|>{{ each.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 ROWS = [{"prompt": f"Please multiply {n} by {n + 17}."} for n in range(11, 19)]
 # No two replies score alike, so no group is flat and every step learns.
 REWARD = "import zlib\n\ndef reward(completion):\n    return zlib.crc32(completion.encode()) / 2**32\n"
 SAMPLE_SECONDS, DEADLINE_SECONDS = 0.004, 1800
 MIB = 2**20
-
-
-def save_random_model(folder: Path, sizes: dict[str, Any]) -> int:
-    """In bfloat16, as real checkpoints are. Returns the tokens of a prompt."""
-    special = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
-    pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    pieces += [f"w{number}" for number in range(VOCABULARY - len(pieces))]
-    backend = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(special)
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token=special[0], chat_template=TEMPLATE
-    )
-    tokenizer.save_pretrained(folder)
-    config = LlamaConfig(
-        **sizes, vocab_size=VOCABULARY, num_key_value_heads=8, tie_word_embeddings=True, eos_token_id=0
-    )
-    config.save_pretrained(folder)
-    # Drawing a billion values would take longer than the steps, so the matrices repeat a prime number of them.
-    noise = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).bfloat16()
-    tensors = {}
-    for place, (name, weight) in enumerate(skeleton(config).named_parameters()):
-        values = noise.roll(7919 * place).repeat(-(-weight.numel() // len(noise)))[: weight.numel()]
-        tensors[name] = values.view(weight.shape) if weight.ndim > 1 else torch.ones_like(values)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return len(tokenizer.encode(f"<|user|>{ROWS[0]['prompt']}<|end|><|assistant|>"))
 
 
 def train(config: RunConfig, folder: Path) -> None:
@@ -119,7 +76,10 @@ def main(
     peaks, missed = {}, []
     with tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as name:
         model = Path(name) / "model"
-        work = Workload(save_random_model(model, TINY if tiny else LLAMA_1B), evaluates=False)
+        tokenizer = save_random_model(model, TINY if tiny else LLAMA_1B)
+        work = Workload(
+            len(tokenizer.encode(f"<|user|>{ROWS[0]['prompt']}<|end|><|assistant|>")), evaluates=False
+        )
         shape, device = read_shape(model), Device("cpu", psutil.virtual_memory().total)
         print(f"{shape.parameters:,} parameters, and prompts of {work.prompt_tokens} tokens.\n")
         print(

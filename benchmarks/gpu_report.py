@@ -78,7 +78,9 @@ def _attempted(measure: Callable[..., Result], *arguments: Any) -> Result:
 
 def cuda_tests() -> Result:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-rf", *CUDA_TESTS]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=CHECKS_SECONDS, check=False)
+    ended = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=CHECKS_SECONDS, check=False
+    )
     return Result("```\n" + "\n".join(ended.stdout.splitlines()[-20:]) + "\n```", ended.returncode == 0)
 
 
@@ -121,7 +123,8 @@ def lora_steps(model: Path, tiny: bool) -> Result:
     planned = plan_memory(parse(RunConfig, settings), shape, device, work=work).peak
     seconds, mfu = (fmean(step[name] for step in steps) for name in ("step_seconds", "mfu"))
     return Result(
-        "| Parameters | Seconds a step | Learner's MFU | Peak, MiB | Plan, MiB | Plan's error |\n|---|---|---|---|---|---|\n"
+        "| Parameters | Seconds a step | Learner's MFU | Peak, MiB | Plan, MiB | Plan's error |\n"
+        "|---|---|---|---|---|---|\n"
         f"| {shape.parameters:,} | {seconds:.1f} | {mfu:.1%} | {peak / MIB:,.0f} | {planned / MIB:,.0f} "
         f"| {planned / peak - 1:+.0%} |"
     )
@@ -135,7 +138,9 @@ def main(
     if not (torch.cuda.is_available() or tiny):
         raise SystemExit("No GPU was found. --tiny runs on a CPU.")
     began, names = time.monotonic(), list(FAMILIES)
-    shares = max(1, min(4, (psutil.cpu_count() or 1) // 3))  # Compiling kernels takes most of a family's time.
+    shares = max(
+        1, min(4, (psutil.cpu_count() or 1) // 3)
+    )  # Compiling kernels takes most of a family's time.
     with tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as scratch:
         model = Path(scratch) / "large"
         parts = [Part(cuda_tests), Part(write_model, model, tiny)]
@@ -145,9 +150,10 @@ def main(
         large = Part(lora_steps, model, tiny).result(began + ALL_SECONDS) if written.passed else written
     passed = all(each.passed for each in (tests, *families, large))
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+    verdict = "All passed" if passed else "**Some failed**"
     sections = [
         f"# Coppice on {device}",
-        f"torch {torch.__version__}. {'All passed' if passed else '**Some failed**'}, in {time.monotonic() - began:.0f} s.",
+        f"torch {torch.__version__}. {verdict}, in {time.monotonic() - began:.0f} s.",
         "## CUDA tests",
         tests.text,
         "## Logprob gap at staleness 0",

@@ -6,6 +6,7 @@ import yaml
 
 from docs.generate import pages
 from rollouts.environment import EnvironmentSpec
+from tests.support.families import FAMILIES
 from trainer.config import RunConfig
 from webapp.insights.ledger import FATES
 
@@ -57,6 +58,11 @@ def test_the_guides_settings_are_valid(page):
 def test_a_search_for_a_term_of_the_field_finds_more_than_the_glossary(term):
     texts = [" ".join(page.read_text().lower().split()) for page in MANUAL if page.name != "glossary.md"]
     assert any(term.lower() in text for text in texts)
+
+
+def test_the_table_of_models_is_the_one_that_is_tested():
+    rows = [family.docs_row for family in FAMILIES.values()]
+    assert "|---|\n" + "\n".join(rows) + "\n\n" in (ROOT / "docs/models.md").read_text(), "\n".join(rows)
 
 
 def test_every_fate_of_the_ledger_is_explained():

@@ -12,7 +12,9 @@ from tests.support.families import FAMILIES
 @pytest.mark.full
 def test_the_report_is_written_on_a_cpu_with_tiny_shapes(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_report", "--tiny", "--out", tmp_path / "report.md"]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=ALL_SECONDS + 60, check=False)
+    ended = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=ALL_SECONDS + 60, check=False
+    )
     assert ended.returncode == 0, ended.stdout + ended.stderr[-2000:]
     report = (tmp_path / "report.md").read_text()
     gaps = dict(re.findall(r"^\| ([^|]+) \| (\S+e\S+) \|", report, re.M))

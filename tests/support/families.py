@@ -1,6 +1,6 @@
 """The model families that Coppice is known to train, each as a tiny model in its checkpoints' own class.
 
-The docs' table of models is generated from this one.
+A test holds the docs' table of models to this one.
 """
 
 from dataclasses import dataclass, field
@@ -64,10 +64,23 @@ class Family:
     text: dict = field(default_factory=dict)
     around: dict | None = None
     """The rest of a multimodal class's config."""
+    real_weights: str = "No"
+    """The models that have been trained as published."""
+
+    @property
+    def docs_row(self):
+        return f"| {self.title} | `{self.model_type}` | {self.layers} | {self.real_weights} |"
 
 
 FAMILIES = {
-    "llama3": Family("Llama 3, SmolLM2", "llama", "llama3_1", "Attention", {"rope_parameters": LLAMA3_ROPE}),
+    "llama3": Family(
+        "Llama 3, SmolLM2",
+        "llama",
+        "llama3_1",
+        "Attention",
+        {"rope_parameters": LLAMA3_ROPE},
+        real_weights="SmolLM2-135M",
+    ),
     "qwen2_5": Family("Qwen2.5", "qwen2", "qwen2_5", "Attention"),
     "qwen3": Family("Qwen3", "qwen3", "qwen3", "Attention"),
     "qwen3_moe": Family("Qwen3 MoE", "qwen3_moe", "qwen3", "Experts", EXPERTS),

@@ -31,6 +31,7 @@ def configured(model, learner, **settings):
     # A large epsilon, or AdamW would blow rounding errors in tiny gradients up to a full step.
     optimizer = {"beta1": 0, "max_grad_norm": None, "epsilon": 1e-3, **settings.pop("optimizer", {})}
     defaults = {"model": str(model), "device": "cpu", "placement": "separate", "optimizer": optimizer}
+    defaults["precision"] = "float32"
     return RunConfig.model_validate({**defaults, "learner": learner, **settings})
 
 

@@ -26,7 +26,7 @@ async def training(model, folder, spec=None, *, held_out=False, store=None, resu
     spec = spec or environment()
     defaults = {"model": str(model), "steps": 3, "groups_per_step": 2, "group_size": 4}
     defaults |= {"sampling": {"max_tokens": 6}, "optimizer": {"learning_rate": 1e-2}}
-    defaults |= {"engine": {"kind": "torch"}}  # Beside a GPU, `auto` would take vLLM.
+    defaults |= {"engine": {"kind": "torch"}, "precision": "float32"}  # Beside a GPU, `auto` is otherwise.
     tasks = None if isinstance(spec, list) else Tasks("words", ROWS, spec)
     config = parse(RunConfig, {**defaults, **settings})
     sources = spec if isinstance(spec, list) else [Source("words", spec, tasks, tasks if held_out else None)]
