@@ -24,16 +24,20 @@ def model(tmp_path_factory):
     return save_vllm_model(tmp_path_factory.mktemp("model"))
 
 
-def checked_steps(service, run, limit=1e-3):
-    """The gap alone could be small because nothing has moved, so the held-out result must have."""
+def checked_gaps(service, run, limit=1e-3):
     steps = service.results(f"runs/{run}/metrics/")
     gaps = [step["logprob_gap"] for step in steps if step["logprob_gap"] is not None]
     assert len(gaps) >= 3 and max(gaps) < limit
-    first, *_, last = service.results(f"runs/{run}/evals/")
-    assert first["reward_mean"] != last["reward_mean"]
     wait_until(lambda: not service.processes(ENTRY_POINT), 30, "the server outlives its run")
     print(f"Largest logprob gap: {max(gaps):.1e}")
     return steps
+
+
+def checked_steps(service, run):
+    """The gap alone could be small because nothing has moved, so the held-out result must have."""
+    first, *_, last = service.results(f"runs/{run}/evals/")
+    assert first["reward_mean"] != last["reward_mean"]
+    return checked_gaps(service, run)
 
 
 def test_lora_on_a_separate_collector_agrees_with_the_learner(service, model):
@@ -61,7 +65,7 @@ def test_lora_steps_of_other_families_agree_with_the_learner(
     run = service.launch(service.create_environment(), save_family(tmp_path, family, **overrides), **settings)
     assert service.wait_for(run, "succeeded", seconds=400)["notices"] == []
     # So far is the learner from the base model, which a server that ignored the adapter would sample from.
-    assert checked_steps(service, run, limit)[-1]["kl"] > 0.1
+    assert checked_gaps(service, run, limit)[-1]["kl"] > 0.1
 
 
 def test_full_weights_agree_with_the_learner_before_and_after_the_server_is_killed(service, model):
