@@ -1,4 +1,6 @@
+from dataclasses import asdict
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from django.utils import timezone
@@ -7,14 +9,17 @@ from transformers import AutoConfig
 from rollouts.errors import CoppiceError
 from tests.support.real_shapes import real_config
 from tests.webapp.pages.html_forms import fields_of
+from trainer.config import RunConfig
+from trainer.memory.needs import GIB, Device
+from trainer.memory.reading import read_shape
+from trainer.memory.report import memory_report
+from trainer.preflight.report import Check
 from webapp.execution.kinds import model_inspection
 from webapp.execution.worker_report import announce
 from webapp.jobs.lease import Lease
-from webapp.launching.models import ModelInspection
+from webapp.launching.models import ModelInspection, Preflight
 from webapp.workers.models import Worker
 from webapp.workers.release import release
-
-GIB = 2**30
 
 
 @pytest.fixture
@@ -99,3 +104,13 @@ def test_the_form_polls_until_it_has_a_plan(browser, routing, llama):
     typed |= {"config.gradient_checkpointing": "true", "config.engine.cache_tokens": "16384"}
     assert "Fits" in browser.post("/runs/new/memory/", typed).text
     assert "<code>steps</code>" in browser.post("/runs/new/memory/", typed | {"config.steps": "-1"}).text
+
+
+def test_a_preflights_report_shows_the_plan_before_any_measurement(api, browser, routing, llama):
+    pk = api.create("preflights/", name="large", environment=routing.pk, config={"model": llama})["id"]
+    plan = memory_report(RunConfig(model=llama), read_shape(Path(llama)), Device("cuda", 200 * GIB))
+    Preflight.objects.update(
+        checks=[asdict(Check("memory", "running", plan["summary"], figures={"plan": plan}))]
+    )
+    page = browser.get(f"/runs/preflights/{pk}/").text
+    assert "<dt>optimizer</dt><dd>59.8 GiB</dd>" in page and "<progress" not in page
