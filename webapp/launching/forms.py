@@ -98,7 +98,7 @@ class LaunchForm(SchemaForm):
         return Section(name="hardware", label="Hardware", help="What it runs on, and where.", children=inputs)
 
     def _conversation(self) -> Node:
-        taken = self.take("config.chat_template_kwargs", "config.chat_template")
+        taken = self.take("config.chat_template_kwargs", "config.chat_template", "config.tool_call_format")
         inputs = [replace(node, placed=False) for node in taken]
         about = "Turn thinking off, or give a base model a template."
         return Section(name="conversation", label="Chat template", help=about, children=inputs)

@@ -22,7 +22,9 @@ def test_an_untouched_form_launches_the_defaults(browser, routing):
 def test_every_setting_has_a_field(browser, routing):
     def names(settings, prefix):
         for key, value in settings.items():
-            yield from names(value, f"{prefix}.{key}") if isinstance(value, dict) else [f"{prefix}.{key}"]
+            yield from (
+                names(value, f"{prefix}.{key}") if value and isinstance(value, dict) else [f"{prefix}.{key}"]
+            )
 
     expected = set(
         names(RunConfig(model="m", lora={}, mirror={"wandb": {"project": "p"}}).model_dump(), "config")
