@@ -114,7 +114,8 @@ class ForkForm(SchemaForm):
 
     def settings(self) -> dict[str, Any]:
         """The parent's were filled in, so one that is blank was cleared, and must not be inherited."""
-        return {"chat_template": None, "chat_template_kwargs": {}, **super().settings()}
+        cleared = {"chat_template": None, "chat_template_kwargs": {}, "tool_call_format": "auto"}
+        return {**cleared, **super().settings()}
 
     @classmethod
     def prefilled(cls, checkpoint: Checkpoint, asked: Mapping[str, Any]) -> "ForkForm":
