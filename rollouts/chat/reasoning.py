@@ -29,7 +29,8 @@ class Channels(Tagged):
 
     def split(self, text: str, prompt_end: str) -> tuple[str | None, str]:
         """A call is left at the end of the rest, as `to=NAME<|message|>ARGUMENTS`."""
-        thoughts, said, call = [], [], ""
+        thoughts: list[str] = []
+        said, call = [], ""
         first, *others = text.split("<|end|><|start|>assistant")
         for position, part in enumerate([first, *others]):
             header, opened, body = part.removesuffix("<|end|>").partition("<|message|>")

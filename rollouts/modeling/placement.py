@@ -65,7 +65,7 @@ def placing(
 
     with (
         register_module_module_registration_hook(note_layer),
-        register_module_parameter_registration_hook(place),
+        register_module_parameter_registration_hook(place),  # type: ignore[arg-type]
     ):
         yield
 

@@ -61,12 +61,13 @@ class Tree:
 
 def route_recurrences(model: nn.Module) -> None:
     """transformers has a registry for attention only. For the other two, each family's file has its own copy."""
+    routes: dict[str, Callable[..., Any]] = {
+        "causal_conv1d_forward": _convolution,
+        "torch_chunk_gated_delta_rule": _delta_rule,
+    }
     for source in {type(each).__module__ for each in model.modules()}:
         functions = vars(sys.modules[source])
-        for name, ours in {
-            "causal_conv1d_forward": _convolution,
-            "torch_chunk_gated_delta_rule": _delta_rule,
-        }.items():
+        for name, ours in routes.items():
             if name in functions and not isinstance(functions[name], functools.partial):
                 functions[name] = functools.partial(_routed, ours, functions[name])
 

@@ -36,11 +36,14 @@ def retried(
         # Jittered, so that a server which comes back is not met by all at once.
         return doubled * random.uniform(1, 1.25)
 
+    def announce(state: tenacity.RetryCallState) -> Any:
+        return before_pause(outcome(state), state.upcoming_sleep)
+
     return tenacity.retry(  # type: ignore[return-value]
         retry=lambda state: bool(when(outcome(state))),
         wait=wait,
         stop=tenacity.stop_after_attempt(attempts) | tenacity.stop_before_delay(seconds),
-        before_sleep=lambda state: before_pause(outcome(state), state.upcoming_sleep),  # type: ignore[arg-type]
+        before_sleep=announce,
         retry_error_callback=lambda state: state.outcome.result(),  # type: ignore[union-attr]
     )
 

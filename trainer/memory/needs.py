@@ -231,7 +231,7 @@ def _engine(config: RunConfig, step: Pass, work: Workload) -> tuple[Needs, int]:
             slots += max(INITIAL_SLOTS, slots // 2)
         slots = max(tokens, min(slots, engine.cache_tokens))
     stored = [
-        (each, count) for layer, count in model.layers if (each := layer.attention) and each.stores_keys
+        (heads, count) for layer, count in model.layers if (heads := layer.attention) and heads.stores_keys
     ]
     is_packed = (step.device, step.size, step.base_weights) == ("cpu", 4, "float32")
     packed = model.linear_parameters + _adapter(config, model)

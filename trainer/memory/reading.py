@@ -55,7 +55,9 @@ def shape_of(config: Any) -> ModelShape:
     module = skeleton(config)
     text, body, head = module.config.get_text_config(), body_of(module), module.get_output_embeddings()
     marked = layers_of(module)
-    layers = marked or max((each for each in body.modules() if isinstance(each, nn.ModuleList)), key=len)
+    layers = marked or max(
+        (list(each) for each in body.modules() if isinstance(each, nn.ModuleList)), key=len
+    )
     inner = {each for layer in layers for each in layer.modules()}
     language = {*body.modules(), *head.modules()}
     named = {name: each for name, each in module.named_modules() if each in language}

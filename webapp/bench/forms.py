@@ -114,7 +114,11 @@ class ForkForm(SchemaForm):
 
     def settings(self) -> dict[str, Any]:
         """The parent's were filled in, so one that is blank was cleared, and must not be inherited."""
-        cleared = {"chat_template": None, "chat_template_kwargs": {}, "tool_call_format": "auto"}
+        cleared: dict[str, Any] = {
+            "chat_template": None,
+            "chat_template_kwargs": {},
+            "tool_call_format": "auto",
+        }
         return {**cleared, **super().settings()}
 
     @classmethod

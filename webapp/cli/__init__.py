@@ -236,7 +236,7 @@ def checkpoint(
     from webapp.cli.exporting import export_checkpoint
 
     to = Destination(output, overwrite=force, as_json=as_json, folder=folder)
-    wanted = {"format": format, "dtype": dtype}
+    wanted: dict[str, str] = {"format": format, "dtype": dtype}
     if push or public:
         wanted |= {"hub_repository": push, "hub_visibility": "public" if public else "private"}
     with _connected(url) as client:

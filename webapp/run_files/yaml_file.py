@@ -67,7 +67,7 @@ def load_yaml(content: str | bytes, max_values: int = MAX_VALUES) -> tuple[Any, 
     except yaml.MarkedYAMLError as error:
         since = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise YamlError(
-            f"{error.problem}{since}.", error.problem_mark and error.problem_mark.line + 1
+            f"{error.problem}{since}.", error.problem_mark.line + 1 if error.problem_mark else None
         ) from None
     except RecursionError:
         raise YamlError("It is nested too deeply, or an anchor holds itself.") from None

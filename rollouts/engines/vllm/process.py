@@ -36,7 +36,7 @@ class VllmProcess:
         self._output = OutputTail()
 
     def start(self) -> None:
-        command, self._output = [self._python, *self._arguments], OutputTail(echo=True)
+        command, self._output = [str(self._python), *self._arguments], OutputTail(echo=True)
         try:
             self._process = ManagedProcess(
                 command, self._output, tethered=True, cwd=self._scratch, env=self._variables

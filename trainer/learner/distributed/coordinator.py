@@ -82,7 +82,8 @@ class Coordinator:
             work.close()
             await self.watch()
         task = self._start(work)
-        await asyncio.wait([task, self._failure], timeout=COMMAND_SECONDS, return_when="FIRST_COMPLETED")
+        either: list[asyncio.Future[Any]] = [task, self._failure]
+        await asyncio.wait(either, timeout=COMMAND_SECONDS, return_when="FIRST_COMPLETED")
         if not task.done():
             task.cancel()
             if not self._failure.done():
