@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.architecture import body_of, layers_of
+from rollouts.modeling.architecture import body_of, is_tied, layers_of
 from rollouts.modeling.files import hub_revision, model_folder
 from rollouts.modeling.linear import FastLinear, use_fast_linear
 from rollouts.modeling.narrow import BaseWeights, widened
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
+UNSUPPORTED = ("alora_invocation_tokens", "layer_replication")
+"""Settings of peft with which an adapter acts on only some tokens, or adds layers."""
 _BODY = re.compile(
     r"^(model\.language_model|language_model\.model|language_model|model)\.(?=layers\.|embed_tokens)"
 )
@@ -90,7 +92,7 @@ def lora_targets(module: Any, model_name: str, wanted: list[str] | None = None) 
     for target in wanted:
         if not (found := [name for name in layers if f".{name}".endswith(f".{target}")]):
             raise CoppiceError(f"lora.target_modules: model '{model_name}' has no layer '{target}'.")
-        if head.weight is table.weight and any(layers[name] in (head, table) for name in found):
+        if is_tied(module) and any(layers[name] in (head, table) for name in found):
             raise CoppiceError(
                 f"lora.target_modules: '{target}' shares its weights between input and output, so an adapter "
                 "on it could not be merged."
@@ -104,6 +106,15 @@ def own_name(module: Any, name: str) -> str:
     body = body_of(module)
     prefix = next(each for each, found in module.named_modules() if found is body)
     return _BODY.sub(f"{prefix}.", name)
+
+
+def with_own_names(module: Any, config: Any) -> Any:
+    """peft's config, whose ranks and scales for single layers would otherwise match none of this class."""
+    for patterns in (config.rank_pattern, config.alpha_pattern):
+        for key in list(patterns or ()):
+            start, name = ("^", key[1:]) if key.startswith("^") else ("", key)
+            patterns[start + own_name(module, name)] = patterns.pop(key)
+    return config
 
 
 def read_adapter(module: Any, folder: Path) -> dict[str, Tensor]:
@@ -124,12 +135,14 @@ def attach_adapter(module: Any, folder: Path, *, trainable: bool = False) -> Any
         raise CoppiceError(
             f"The adapter in {folder} is of the kind {config.peft_type.value}. Only LoRA is supported."
         )
+    for name in filter(vars(config).get, UNSUPPORTED):
+        raise CoppiceError(f"The adapter in {folder} has {name}, which is not supported.")
     config.inference_mode, config.init_lora_weights = not trainable, config.init_lora_weights or True
     adapted = {key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in tensors if ".lora_" in key}
     if not config.target_parameters and adapted <= dict(module.named_modules()).keys():
         config.target_modules = adapted
     try:
-        adapter = peft.PeftModel(module, config)
+        adapter = peft.PeftModel(module, with_own_names(module, config))
         report = peft.set_peft_model_state_dict(adapter, tensors)
     except (ValueError, RuntimeError, KeyError) as error:
         raise CoppiceError(f"The adapter in {folder} does not fit its base model.\n\n{error}") from None
@@ -145,7 +158,10 @@ def freeze_adapter(adapter: Any) -> Any:
     from peft.tuners.lora import LoraLayer
 
     layers = [each for each in adapter.modules() if isinstance(each, LoraLayer)]
-    is_plain = all(isinstance(each.base_layer, FastLinear) for each in layers)
+    head, table = adapter.get_output_embeddings(), adapter.get_input_embeddings()
+    if (head in layers or table in layers) and is_tied(adapter):  # Or one's update would change both.
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+    is_plain = all(isinstance(each.base_layer, FastLinear) and not each.lora_variant for each in layers)
     if not is_plain or all(each.dtype == torch.float32 for each in adapter.parameters()):
         module = widen_module(adapter).merge_and_unload()
     else:
@@ -159,6 +175,8 @@ def freeze_adapter(adapter: Any) -> Any:
             each.base_layer.frozen_update = down, up
         module = adapter.unload()
     vars(module).pop("peft_config", None)
+    if not is_tied(module):
+        module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
     return module
 
 

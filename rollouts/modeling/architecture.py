@@ -73,6 +73,10 @@ def layers_of(module: Any) -> list[Any]:
     return [each for each in body_of(module).modules() if isinstance(each, GradientCheckpointingLayer)]
 
 
+def is_tied(module: Any) -> bool:
+    return module.get_output_embeddings().weight is module.get_input_embeddings().weight
+
+
 def layer_config(config: Any, layer: int) -> Any:
     """Of a text config. Gemma 4's layers differ in their widths."""
     return config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config

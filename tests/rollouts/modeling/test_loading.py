@@ -18,7 +18,7 @@ from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.loading import load_module, trainable_folder
 from rollouts.modeling.placement import Shard
 from rollouts.modeling.tree import Tree
-from tests.support.families import family_config, load_plain, save_family
+from tests.support.families import FAMILIES, family_config, load_plain, save_family
 from tests.support.models import save_tiny_model
 
 IDS = list(range(3, 23))
@@ -114,6 +114,30 @@ def test_an_adapter_of_either_class_gives_its_logprobs(made_on, base_weights, tm
     torch.testing.assert_close(ours(tmp_path / "adapter", base_weights), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("base_weights", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3", {"target_modules": ["q_proj", "lm_head"]}),
+        ("gemma3", {"target_modules": ["embed_tokens"]}),
+        ("qwen3_5", {"target_modules": ["q_proj"], "alpha_pattern": {"model.layers.1.self_attn.q_proj": 64}}),
+    ],
+    ids=["tied head", "tied embedding", "scale by name"],
+)
+def test_an_unusual_adapter_gives_its_logprobs(family, settings, base_weights, tmp_path):
+    base = save_family(tmp_path / "base", family, tie_word_embeddings=family != "qwen3_5")
+    load_plain(base).bfloat16().float().save_pretrained(base)
+    expected = theirs(adapted(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter", **settings))
+    torch.testing.assert_close(ours(tmp_path / "adapter", base_weights), expected, atol=1e-3, rtol=0)
+
+
+def test_an_adapter_for_only_some_tokens_is_refused(tiny_model, tmp_path):
+    settings = {"target_modules": ["q_proj"], "alora_invocation_tokens": [15], "task_type": "CAUSAL_LM"}
+    adapted(load_plain(tiny_model), tmp_path, **settings)
+    with pytest.raises(CoppiceError, match="has alora_invocation_tokens"):
+        load_module(tmp_path, "m", "cpu", "bfloat16")
+
+
 @pytest.mark.parametrize("base_weights", ["float32", "bfloat16", "nf4"])
 @pytest.mark.parametrize("dora", [False, True])
 def test_adapters_on_adapters_sit_on_the_values_that_they_were_trained_on(base_weights, dora, tmp_path):
@@ -197,3 +221,16 @@ def test_a_model_that_cannot_train_is_refused_before_its_weights_are_fetched(
     with pytest.raises(CoppiceError, match=cause):
         trainable_folder("org/model")
     assert fetched and "*.safetensors" not in fetched
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lora_computes_in_a_gpus_default_formats(family, tmp_path):
+    module = load_module(save_family(tmp_path, family), "m", "cpu", "bfloat16")
+    model = LanguageModel(module, "m", bfloat16=True)
+    peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=lora_targets(module, "m")))
+    logits = model.logits(model.hidden(IDS[:-1], [Path(np.arange(len(IDS) - 1), 0)]))
+    found = logits.log_softmax(-1)[range(len(logits)), IDS[1:]]
+    found.sum().backward()
+    assert 0 < (found - torch.tensor(model.exact_logprobs(IDS))).abs().mean() < 0.05
+    gradients = [each.grad for name, each in module.named_parameters() if "lora_B" in name]
+    assert all(each.dtype == torch.float32 and each.isfinite().all() and each.any() for each in gradients)

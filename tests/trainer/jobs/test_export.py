@@ -216,6 +216,21 @@ def test_a_fork_of_more_than_plain_lora_is_only_exported_merged(base, saved, out
     assert gap(logprobs(load_plain(out)), trained) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma3"])
+def test_a_head_that_an_adapter_has_parted_from_the_embedding_is_declared_so(tmp_path, saved, out, family):
+    base, parent = save_family(tmp_path / "base", family, tie_word_embeddings=True), tmp_path / "parent"
+    settings = peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
+    peft.get_peft_model(load_plain(base), settings).save_pretrained(parent, save_embedding_layers=False)
+    AutoTokenizer.from_pretrained(base).save_pretrained(parent)
+    trained = logprobs(save_checkpoint(saved, load_module(parent, "parent"), parent, lora=LORA))
+    export_checkpoint(saved, out)
+    exported = load_plain(out)
+    assert (
+        not exported.config.tie_word_embeddings and not exported.config.get_text_config().tie_word_embeddings
+    )
+    assert gap(logprobs(exported), trained) < 1e-3
+
+
 @pytest.mark.parametrize("held", ["bfloat16", "nf4"])
 def test_a_narrow_base_is_merged_as_it_was_held_and_its_adapters_gap_is_measured(tmp_path, saved, out, held):
     base = save_family(tmp_path / "base", "qwen3")

@@ -14,7 +14,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import PEFT_PREFIX, WEIGHTS_FILE, own_name, read_adapter, widen_module
+from rollouts.modeling.adapters import (
+    PEFT_PREFIX,
+    WEIGHTS_FILE,
+    own_name,
+    read_adapter,
+    widen_module,
+    with_own_names,
+)
 from rollouts.modeling.architecture import read_config, skeleton
 from trainer.jobs.export.lineage import Lineage
 from trainer.jobs.export.verify import Reference, load_alone
@@ -82,7 +89,7 @@ def _renamed(layout: Any, adapters: list[Path]) -> tuple[Any, dict[str, Tensor]]
 def _stacked(layout: Any, adapters: list[Path]) -> tuple[Any, dict[str, Tensor]]:
     """The sum of B x A over a chain is one product: of the Bs side by side, and the As one above the other."""
     factors: dict[str, list[Tensor]] = defaultdict(list)
-    configs = [peft.LoraConfig.from_pretrained(each) for each in adapters]
+    configs = [with_own_names(layout, peft.LoraConfig.from_pretrained(each)) for each in adapters]
     for folder, config in zip(adapters, configs, strict=True):
         for key, factor in read_adapter(layout, folder).items():
             if config.target_parameters or not (match := _FACTOR.fullmatch(key)):

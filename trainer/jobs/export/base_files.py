@@ -41,6 +41,15 @@ def write_config(base: Path, folder: Path, dtype: str) -> None:
             part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
 
 
+def declare_untied(base: Path, folder: Path) -> None:
+    """An adapter may have parted the head from the embedding. Readers that go by the config would drop the head."""
+    own = read_config(base)
+    if any(getattr(each, "tie_word_embeddings", False) for each in (own, own.get_text_config())):
+        with _edited(folder / "config.json") as config:
+            for part in filter(None, [config, config.get("text_config")]):
+                part["tie_word_embeddings"] = False
+
+
 def _write_template(folder: Path, template: str) -> None:
     """New readers take the file. Old ones take the tokenizer's key, or their processor's."""
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -15,7 +15,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from rollouts.modeling.adapters import original_base
-from rollouts.modeling.architecture import body_of, quantisation_of, read_config
+from rollouts.modeling.architecture import body_of, is_tied, quantisation_of, read_config
+from trainer.jobs.export.base_files import declare_untied
 from trainer.jobs.export.lineage import Lineage
 from trainer.jobs.export.verify import Reference, load_alone
 
@@ -28,6 +29,8 @@ def write_merged(
 ) -> float:
     """`folder` has its config. Returns the gap of a fresh load."""
     module = _in_base_class(checkpoint, lineage)
+    if not is_tied(module):
+        declare_untied(lineage.base, folder)
     state = remove_tied_weights_from_state_dict(module.state_dict(), module)
     exact = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
     cast = {
