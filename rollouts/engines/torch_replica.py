@@ -32,7 +32,10 @@ class TorchReplica(TorchEngine):
 
     async def load(self, weights: Weights) -> None:
         """Files are read while sampling goes on. Only the copy takes a turn on the device."""
-        tensors = None if weights.name == self._held else await asyncio.to_thread(self._read, weights)
+        is_own = self._held is None and weights.folder == Path(self._model.module.name_or_path)
+        tensors = (
+            None if is_own or weights.name == self._held else await asyncio.to_thread(self._read, weights)
+        )
         await on_device(self._take, weights, tensors)
 
     def _read(self, weights: Weights) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ from rollouts.collection.mixture import Source
 from rollouts.engines.base import Sampling
 from rollouts.engines.weights import Replica, Weights
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import adapter_base, is_adapter, trained_on
+from rollouts.modeling.adapters import adapter_base, is_adapter
 from rollouts.policy import Sampler
 from trainer.config import EvaluationConfig
 from trainer.jobs.assembly import checked_chat, fetch_model, opened_environments, record_chat
@@ -19,6 +19,7 @@ from trainer.metrics.early_stopping import causes, unscored_reason
 from trainer.sampling.engines import open_replica
 from trainer.sampling.evaluation import Evaluator
 from trainer.store.base import Store
+from trainer.store.manifest import FILE as MANIFEST
 from trainer.store.manifest import read_manifest
 
 
@@ -31,7 +32,7 @@ async def run_evaluation(
         manifest = read_manifest(checkpoint) if checkpoint else None
         step = manifest.step if manifest else 0
         folder = checkpoint or await fetch_model(config.model, None, store)
-        is_ours = checkpoint or (is_adapter(folder) and trained_on(folder) != "float32")
+        is_ours = (folder / MANIFEST).exists()
         if is_ours and config.base_weights == "auto":  # Any other format would score another model.
             config = config.model_copy(update={"base_weights": held_as_trained(folder)})
         chat = await checked_chat(folder, config, mixture)
