@@ -82,7 +82,9 @@ def _vllm(
             "Lower engine.vllm.tensor_parallel, or unset engine.vllm.own_devices."
         )
     model, learner = read_shape(folder), {}
-    gpu, share = Device("cuda", min(gpus[name] for name in taken)), engine.vllm.memory_share
+    has_bfloat16 = torch.cuda.get_device_properties(0).major >= 8  # Or `auto` gives the learner float32.
+    gpu = Device("cuda", min(gpus[name] for name in taken), has_bfloat16=has_bfloat16)
+    share = engine.vllm.memory_share
     if isinstance(config, RunConfig) and first < learner_gpus:
         learner = learner_needs(config, model, gpu, teacher_shape(config))
     split = split_memory(gpu.memory_bytes, learner, server_needs(config, model, gpu), share)

@@ -27,8 +27,8 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture
 def machine(monkeypatch):
-    def with_gpus(*sizes, visible="", installed=True):
-        cards = [SimpleNamespace(total_memory=size * GIB) for size in sizes]
+    def with_gpus(*sizes, visible="", installed=True, major=8):
+        cards = [SimpleNamespace(total_memory=size * GIB, major=major) for size in sizes]
         monkeypatch.setattr(torch.cuda, "device_count", cards.__len__)
         monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
         monkeypatch.setattr(engine_choice, "vllm_python", lambda: "python" if installed else None)
@@ -124,3 +124,11 @@ def test_an_obstacle_is_a_notice_under_auto_and_otherwise_an_error(tmp_path, mac
     assert choice.kind == "torch" and obstacle in choice.why
     with pytest.raises(CoppiceError, match=obstacle):
         choose(tmp_path, engine={"kind": "vllm"}, **settings)
+
+
+def test_a_gpu_without_bfloat16_leaves_room_for_a_learner_in_float32(qwen, machine):
+    machine(80)
+    in_float32 = choose(qwen["0.6B"], lora={}, precision="float32", base_weights="float32")
+    assert choose(qwen["0.6B"], lora={}).memory_share > in_float32.memory_share
+    machine(80, major=7)
+    assert choose(qwen["0.6B"], lora={}) == in_float32

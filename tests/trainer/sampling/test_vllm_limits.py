@@ -1,6 +1,7 @@
 """Where vLLM would sample from other weights or positions than the learner's, on a GPU that is made up."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,6 +22,7 @@ PHI = {
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     monkeypatch.setattr(engine_choice, "visible_gpus", lambda: {"0": 80 * 2**30})
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(major=9))
     monkeypatch.setenv("COPPICE_VLLM_PYTHON", "python")
     monkeypatch.setenv("CC", "sh")
 
