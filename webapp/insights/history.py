@@ -33,12 +33,17 @@ def first_and_latest_evaluation(run: Run) -> list[Record]:
 
 
 def _rounding_gap(run: Run) -> float:
-    engine = run.config["engine"]
+    config, engine = run.config, run.config["engine"]
     vllm = engine["vllm"]
     if vllm["kv_cache_dtype"] != "auto":
         return QUANTISED_GAP
+    is_elsewhere = run.is_separate and config["device"] != "cpu"
+    may_have_gpu = is_elsewhere or any("/cpu" not in device for device in run.devices)
+    wide = ("float32",) if may_have_gpu else ("float32", "auto")
     # `auto` takes vLLM, and with it half precision, only for a GPU or a server that is named.
-    may_have_gpu = run.is_separate or any("/cpu" not in device for device in run.devices)
     is_torch = engine["kind"] == "torch" or (engine["kind"] == "auto" and not (may_have_gpu or vllm["urls"]))
-    is_exact = run.config["precision"] == "float32" and (is_torch or vllm["dtype"] == "float32")
+    # The torch engine rounds a base as the learner does, unless each settles `auto` on a device of its own.
+    base = config.get("base_weights", "float32") if config.get("lora") else "float32"
+    has_same_base = base in wide or (is_torch and not (is_elsewhere and base == "auto"))
+    is_exact = config["precision"] in wide and has_same_base and (is_torch or vllm["dtype"] == "float32")
     return EXACT_GAP if is_exact else HALF_PRECISION_GAP
