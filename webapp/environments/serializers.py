@@ -260,6 +260,9 @@ class PreviewSettingsSerializer(Body):
         help_text="Jinja, in place of the model's own.",
         style={"widget": "text"},
     )
+    tool_call_format = serializers.ChoiceField(
+        ["auto", "generic"], required=False, help_text="`auto` is the model's own. `generic` asks for JSON."
+    )
 
 
 class NewPromptPreviewSerializer(PreviewSettingsSerializer):
@@ -300,6 +303,7 @@ class PromptPreviewSerializer(serializers.ModelSerializer[PromptPreview]):
             "model",
             "chat_template",
             "chat_template_kwargs",
+            "tool_call_format",
             "max_tokens",
             "context_length",
             "result",

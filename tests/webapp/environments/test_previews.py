@@ -2,6 +2,7 @@ import pytest
 import yaml
 
 from rollouts.errors import CoppiceError
+from tests.support.chat_templates import templated
 from tests.support.scripted import TOKENIZER
 from webapp.environments import lengths
 from webapp.environments.models import PromptPreview
@@ -71,6 +72,18 @@ def test_the_schemas_of_tools_count(api, previewed, environment):
     api.patch(f"environments/{environment}/", {"provider": {"kind": "tools", "code": TOOLS}})
     result = previewed()
     assert result["context_length"] == 2048 and '"name": "add"' in result["training"]["examples"][0]["text"]
+
+
+def test_tools_are_asked_for_in_the_format_that_is_chosen(api, previewed, browser, environment):
+    api.patch(f"environments/{environment}/", {"provider": {"kind": "tools", "code": TOOLS}})
+    generic, own = (
+        previewed(chat_template=templated("gemma4").chat_template, **chosen)["training"]["examples"][0][
+            "text"
+        ]
+        for chosen in ({"tool_call_format": "generic"}, {})
+    )
+    assert "<tool_call>" in generic and "<tool_call>" not in own and "add" in own
+    assert " selected>" not in browser.get(f"/environments/{environment}/preview/").text.partition("<main")[2]
 
 
 def test_it_says_how_many_it_measured_when_time_runs_out(previewed, monkeypatch):

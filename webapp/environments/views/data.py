@@ -44,6 +44,7 @@ PREVIEW_LABELS = {
     "context_length": "Context length",
     "chat_template_kwargs": "Chat template kwargs",
     "chat_template": "Chat template",
+    "tool_call_format": "Tool call format",
 }
 CHART_HEIGHT, SHORTEST_BAR = 100, 2
 
@@ -152,9 +153,12 @@ def preview(request: HttpRequest, pk: int) -> HttpResponse:
     previews = PromptPreview.objects.filter(revision__environment=environment)
     latest = previews.select_related("revision__dataset", "revision__eval_dataset").order_by("-id").first()
     typed = {name: getattr(latest, name) for name in PREVIEW_LABELS} if latest else {"model": FIRST_MODEL}
+    if typed.get("tool_call_format") == "auto":  # Left blank, it is inherited from a checkpoint.
+        del typed["tool_call_format"]
     form = PlainForm(
         PreviewSettingsSerializer, request.POST if request.method == "POST" else typed, **PREVIEW_LABELS
     )
+    form.inputs["tool_call_format"].default = "auto"
     if request.method == "POST":
         with problems_to(form.add_problems):
             start_preview(environment.revision, **form.values(), user=user_of(request))

@@ -23,7 +23,13 @@ def perform(lease: Lease[PromptPreview], secrets: Secrets) -> bool:
     spec = EnvironmentSpec.model_validate(revision.spec)
     lease.update(phase="Loading the tokenizer")
     folder = model_folder(preview.model, weights=False)
-    chat = chat_format(folder, preview.model, preview.chat_template or None, preview.chat_template_kwargs)
+    chat = chat_format(
+        folder,
+        preview.model,
+        preview.chat_template or None,
+        preview.chat_template_kwargs,
+        preview.tool_call_format,
+    )
     window = preview.context_length or context_length_of(folder)
     tools = asyncio.run(_tools_of(spec, secrets[0]))
     lease.update(phase="Measuring the prompts")
