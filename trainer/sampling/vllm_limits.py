@@ -10,7 +10,14 @@ from transformers.pytorch_utils import Conv1D
 
 from rollouts.engines.vllm.serving import LORA_RANKS, adapter_room
 from rollouts.engines.weights import CANARY_IDS
-from rollouts.modeling.adapters import CONFIG_FILE, WEIGHTS_FILE, adapter_rank, is_adapter, lora_targets
+from rollouts.modeling.adapters import (
+    CONFIG_FILE,
+    UNSUPPORTED,
+    WEIGHTS_FILE,
+    adapter_rank,
+    is_adapter,
+    lora_targets,
+)
 from rollouts.modeling.architecture import (
     context_length,
     long_rope_from,
@@ -21,8 +28,11 @@ from rollouts.modeling.architecture import (
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.store.manifest import FILE as MANIFEST
 
-BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "target_parameters", "lora_bias")
-"""Settings of peft."""
+BEYOND_PLAIN_LORA = (
+    *("use_dora", "modules_to_save", "target_parameters", "lora_bias", "trainable_token_indices"),
+    *("rank_pattern", "alpha_pattern", *UNSUPPORTED),
+)
+"""Settings of peft. vLLM passes over most of them in silence, and an evaluation has no learner to compare with."""
 LOADED_ONCE = ("gpt_oss",)
 """Their loaders copy straight into parameters, which a reload has swapped for empty ones. The checksum still agrees."""
 
@@ -87,6 +97,8 @@ def _of_saved_adapter(adapter: Path) -> Iterator[str]:
     settings = json.loads((adapter / CONFIG_FILE).read_text())
     for name in filter(settings.get, BEYOND_PLAIN_LORA):
         yield f"it is given only plain LoRA, and this adapter has {name}. Evaluate a merged export."
+    if (start := settings.get("init_lora_weights", True)) not in (True, False, "gaussian"):
+        yield f"it leaves the base as it is, which init_lora_weights: {start} may not. Evaluate a merged export."
 
 
 def _of_targets(wanted: list[str], folder: Path, model_name: str) -> Iterator[str]:

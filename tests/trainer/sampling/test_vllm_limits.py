@@ -77,7 +77,12 @@ def test_a_quantised_checkpoint_is_evaluated_as_it_is_but_not_trained_so(tmp_pat
 
 @pytest.mark.parametrize(
     ("reason", "saved", "settings"),
-    [("nf4", {}, {"base_weights": "nf4"}), ("use_dora", {"use_dora": True}, {})],
+    [
+        ("nf4", {}, {"base_weights": "nf4"}),
+        ("use_dora", {"use_dora": True}, {}),
+        ("alpha_pattern", {"alpha_pattern": {"q_proj": 64}}, {}),
+        ("pissa", {"init_lora_weights": "pissa"}, {}),
+    ],
 )
 def test_an_adapter_that_is_evaluated_has_its_own_limits(tmp_path, reason, saved, settings):
     (adapter := tmp_path / "adapter").mkdir()
