@@ -35,7 +35,7 @@ class ModelSettings(Settings):
     chat_template: ChatTemplate | None = None
     """Jinja, in place of the model's own chat template. A base model needs one."""
     chat_template_kwargs: TemplateKwargs = {}
-    """Variables for the chat template, such as `enable_thinking: false` or `reasoning_effort: low`."""
+    """Variables for the chat template, such as `{"enable_thinking": false}` or `{"reasoning_effort": "low"}`."""
     tool_call_format: Literal["auto", "generic"] = "auto"
     """`auto` is the model's own. `generic` keeps only Qwen's and Llama's, and asks others for `<tool_call>` JSON."""
     seed: int = Field(0, ge=0, lt=2**63)

@@ -250,7 +250,7 @@ class PreviewSettingsSerializer(Body):
     chat_template_kwargs = json_field(
         {"type": "object"},
         required=False,
-        help_text="Variables for the chat template.",
+        help_text='Variables for the chat template, such as `{"enable_thinking": false}`.',
         style={"widget": "json"},
     )
     chat_template = serializers.CharField(

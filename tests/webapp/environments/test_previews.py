@@ -1,3 +1,7 @@
+import html
+import json
+import re
+
 import pytest
 import yaml
 
@@ -121,6 +125,12 @@ def test_it_uses_the_chat_template_and_variables_that_are_typed(previewed, brows
     assert browser.post(url, typed | {"chat_template_kwargs": '{"mood": "wild"}'}).status_code == 302
     latest = PromptPreview.objects.latest("id")
     assert (latest.chat_template, latest.chat_template_kwargs) == (template, {"mood": "wild"})
+
+
+def test_the_example_of_variables_can_be_typed_as_it_is_shown(browser, environment):
+    for url in ("/runs/new/", f"/environments/{environment}/preview/"):
+        example = re.search(r"chat template, such as <code>(.*?)</code>", browser.get(url).text)[1]
+        assert json.loads(html.unescape(example)) == {"enable_thinking": False}
 
 
 def test_the_launch_form_and_its_run_file_carry_the_chat_settings(api, browser, stored, tiny_model):
