@@ -25,7 +25,18 @@ from rollouts.sandbox.workspace import Sandbox
 MAX_MESSAGE_BYTES = 64 * 2**20
 LOAD_SECONDS = 120
 MAX_ISOLATED_PROCESSES = 8192
-INHERITED_VARIABLES = ("PATH", "PYTHONPATH", "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR")
+JOB_MARK = "_COPPICE_JOB"
+"""By this variable a job finds the processes that have left its session."""
+INHERITED_VARIABLES = (
+    JOB_MARK,
+    "PATH",
+    "PYTHONPATH",
+    "LANG",
+    "LC_ALL",
+    "TZ",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+)
 
 
 class Process:
@@ -34,7 +45,7 @@ class Process:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float) -> None:
         self._reader, self._writer, self._timeout = reader, writer, timeout
         self.pid: int | None = None
-        self.alive = True
+        self.alive, self._question = True, 0
 
     @classmethod
     async def connect(cls, connection: socket.socket, timeout: float) -> Self:
@@ -48,9 +59,10 @@ class Process:
         try:
             async with asyncio.timeout(timeout):
                 if message is not None:
-                    self._writer.write(json.dumps(message).encode() + b"\n")
+                    self._question += 1
+                    self._writer.write(json.dumps([self._question, message]).encode() + b"\n")
                     await self._writer.drain()
-                answer = json.loads(await self._reader.readuntil())
+                answer = self._own_answer(await self._reader.readuntil())
         except BaseException as error:
             self.kill()  # Its late answer would be taken for the next question's.
             if isinstance(error, TimeoutError):
@@ -65,6 +77,19 @@ class Process:
         if "error" in answer:
             raise InfrastructureError(answer["error"])
         return answer["value"]
+
+    @property
+    def is_ready(self) -> bool:
+        return self.alive and not self._reader.at_eof()
+
+    def _own_answer(self, line: bytes) -> dict[str, Any]:
+        with contextlib.suppress(ValueError):
+            match json.loads(line):
+                case [self._question, dict(answer)]:
+                    return answer
+        raise InfrastructureError(
+            "Its answer was not to the question asked. Did it write to a descriptor of ours?"
+        )
 
     def kill(self) -> None:
         if self.alive and self.pid is not None:
@@ -100,6 +125,10 @@ class Program:
         self._forking = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
+        await self._load()
+        return self
+
+    async def _load(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
             self._control, theirs = socket.socketpair()
             stack.enter_context(self._control)
@@ -118,7 +147,6 @@ class Program:
             finally:
                 loader.kill()
             self._resources = stack.pop_all()
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._resources.aclose()
@@ -126,6 +154,8 @@ class Program:
     @contextlib.asynccontextmanager
     async def process(self, *, reuse: bool = False) -> AsyncIterator[Process]:
         """A fresh process that ends with the block or, with `reuse`, one from a pool of those still alive."""
+        while self._idle and not self._idle[-1].is_ready:
+            self._idle.pop().kill()
         process = self._idle.pop() if reuse and self._idle else await self._fork()
         try:
             yield process
@@ -137,17 +167,26 @@ class Program:
 
     async def _fork(self) -> Process:
         async with self._forking:  # One at a time, so the control socket's buffer cannot fill.
-            ours, theirs = socket.socketpair()
-            with theirs:
-                try:
-                    socket.send_fds(self._control, [b"."], [theirs.fileno()])
-                except OSError:
-                    ours.close()
-                    raise CoppiceError(f"{self._label} can no longer run: the sandbox has died.") from None
-            process = await Process.connect(ours, self._limits.timeout)
-            pid = await process.exchange(None, LOAD_SECONDS)
-            process.pid = None if self._isolated else pid
-            return process
+            try:
+                return await self._request_fork()
+            except (OSError, InfrastructureError):  # The fork server is gone, perhaps for lack of memory.
+                await self._resources.aclose()
+                await self._load()
+            try:
+                return await self._request_fork()
+            except OSError as error:
+                raise InfrastructureError(f"Its process could not be started: {error}") from None
+
+    async def _request_fork(self) -> Process:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as unused:
+            unused.enter_context(ours)
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            unused.pop_all()
+        process = await Process.connect(ours, self._limits.timeout)
+        pid = await process.exchange(None, LOAD_SECONDS)
+        process.pid = None if self._isolated else pid
+        return process
 
     async def _start(self, stack: contextlib.AsyncExitStack, control: int) -> None:
         # A fork that was given up as it began may still be making its own folder in there.

@@ -1,7 +1,8 @@
 """The sandbox's own program: loads the user's code once, then forks a process for each socket it is sent.
 
 A fork takes a millisecond or two, so a killed process is cheap to replace and a rollout can have its own.
-Messages are lines of JSON. Nothing here may import torch or start a thread.
+Messages are lines of JSON, and an answer carries its question's number. Nothing here may import torch or start a
+thread.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any
 
 USER_FILE = "<your code>"
 PR_SET_PDEATHSIG = 1
@@ -30,13 +31,46 @@ FORKS = ".forks"
 MAX_ERROR_CHARS = 2000
 
 
+class Channel:
+    """One process's end of a conversation. A fork that the user's code makes of it never gets to speak."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._stream, self._owner, self._question = connection.makefile("rwb"), os.getpid(), 0
+
+    def receive(self) -> Any:
+        """None once the other side has hung up."""
+        self._question, message = json.loads(self._stream.readline() or "[0, null]")
+        return message
+
+    def answer(self, function: Callable[..., Any], arguments: Any = None) -> None:
+        failed = False
+        try:
+            line = json.dumps([self._question, {"value": function(**(arguments or {}))}])
+        except BaseException as error:
+            failed = not (isinstance(error, SystemExit) and not error.code)
+            line = json.dumps(
+                [self._question, {"error": describe_error(error), "spent": isinstance(error, MemoryError)}]
+            )
+        if os.getpid() != self._owner:
+            os._exit(failed)
+        self._stream.write(line.encode() + b"\n")
+        self._stream.flush()
+
+    def serve(self, host: Any) -> None:
+        while request := self.receive():
+            self.answer(getattr(host, request["method"]), request["arguments"])
+
+    def close(self) -> None:
+        self._stream.close()
+
+
 def main() -> None:
     # Printing a lone surrogate from a task or a reply would otherwise raise, and cost the rollout its score.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _die_with_parent()
     control = socket.socket(fileno=int(sys.argv[1]))
-    stream = control.makefile("rwb")
-    setup = json.loads(stream.readline())
+    channel = Channel(control)
+    setup = channel.receive()
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (setup["memory_mb"] * 2**20,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -49,13 +83,13 @@ def main() -> None:
         host = home.Host(module, **setup["options"])
         return host.describe()
 
-    answer(stream, load)
+    channel.answer(load)
+    channel.close()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         _remove_folders_of_the_dead()
         if os.fork() == 0:
             try:
-                stream.close()
                 control.close()
                 _serve(host, socket.socket(fileno=descriptors[0]), isolated=setup["isolated"])
             finally:
@@ -72,11 +106,9 @@ def _serve(host: Any, connection: socket.socket, *, isolated: bool) -> None:
         _die_on_hang_up(connection)
     _enter_own_folder()
     _reseed()
-    stream = connection.makefile("rwb")
-    answer(stream, os.getpid)
-    for line in stream:
-        request = json.loads(line)
-        answer(stream, getattr(host, request["method"]), request["arguments"])
+    channel = Channel(connection)
+    channel.answer(os.getpid)
+    channel.serve(host)
 
 
 def _enter_own_folder() -> None:
@@ -109,15 +141,6 @@ def _reseed() -> None:
             value.bit_generator.state = type(value.bit_generator)().state
     if numpy:
         numpy.seed()
-
-
-def answer(stream: BinaryIO | Any, function: Callable[..., Any], arguments: Any = None) -> None:
-    try:
-        line = json.dumps({"value": function(**(arguments or {}))})
-    except BaseException as error:
-        line = json.dumps({"error": describe_error(error), "spent": isinstance(error, MemoryError)})
-    stream.write(line.encode() + b"\n")
-    stream.flush()
 
 
 def describe_error(error: BaseException) -> str:

@@ -6,7 +6,6 @@ it left running, and exits, which tells the collector that nothing is left.
 """
 
 import contextlib
-import json
 import os
 import resource
 import select
@@ -21,7 +20,7 @@ from typing import Any, NoReturn
 
 from rollouts.providers.openenv.harness.guest.host import Host
 from rollouts.sandbox.launcher import PR_SET_CHILD_SUBREAPER, descendants, prctl
-from rollouts.sandbox.server import answer, load_module
+from rollouts.sandbox.server import Channel, load_module
 
 CLOSE_SECONDS = 10
 ORIGIN_VARIABLE = "COPPICE_GATEWAY_ORIGIN"
@@ -40,8 +39,8 @@ def main() -> None:
         hosts.append(Host(load_module(code), **options))
         return {"hooks": hosts[0].describe(), "origin": os.environ.get(ORIGIN_VARIABLE)}
 
-    with control.makefile("rwb") as stream:
-        answer(stream, load, json.loads(stream.readline()))
+    with contextlib.closing(Channel(control)) as channel:
+        channel.answer(load, channel.receive())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the supervisors.
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
         for descriptor in descriptors:
@@ -84,12 +83,12 @@ def _serve(host: Host, talk: int, folder: Path) -> None:
     tempfile.tempdir = None
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()  # Unlike `random`, it would repeat the same numbers in every fork.
-    stream = socket.socket(fileno=talk).makefile("rwb")
+    channel = Channel(socket.socket(fileno=talk))
     session_holder = os.getpid()
 
     def ask(question: Any) -> Any:
-        answer(stream, lambda: question)
-        return json.loads(stream.readline())["answer"]
+        channel.answer(lambda: question)
+        return channel.receive()["answer"]
 
     def finish(*_: object) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -100,9 +99,7 @@ def _serve(host: Host, talk: int, folder: Path) -> None:
     host.ask = ask
     signal.signal(signal.SIGTERM, finish)
     try:
-        for line in stream:
-            request = json.loads(line)
-            answer(stream, getattr(host, request["method"]), request["arguments"])
+        channel.serve(host)
     finally:
         finish()
 
