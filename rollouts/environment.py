@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rollouts.chat.call_filter import CallFilter
 from rollouts.errors import InvalidInput
+from rollouts.prompts.columns import VERL_ANSWER, column_of
 from rollouts.prompts.templates import PROMPT_COLUMNS, TOOLS_COLUMN, Prompt, template_columns
 from rollouts.providers.registry import ProviderConfig
 from rollouts.providers.single_turn import SingleTurnConfig
@@ -85,14 +86,21 @@ class EnvironmentSpec(Settings):
                 f"Write a prompt, since dataset '{dataset}' has no 'messages' or 'prompt' column. {known}"
             )
         for field, column, alternatives in self._columns_read():
-            if column not in columns:
+            is_nested = field.endswith(".column") and column_of(column, columns)
+            if column not in columns and not is_nested:
                 guess = difflib.get_close_matches(column.lower(), [*columns, *alternatives], n=1)
                 hint = f"Did you mean '{guess[0]}'?" if guess else known
+                if VERL_ANSWER.partition(".")[0] in columns and field.endswith(".column"):
+                    hint = f"Did you mean '{VERL_ANSWER}'?"
                 if alternatives:
                     hint += f" Besides columns, this reward may name: {', '.join(alternatives)}."
                 problems[field] = f"Dataset '{dataset}' has no column '{column}'. {hint}"
         if problems:
             raise InvalidInput(problems)
+
+    def answer_columns(self) -> list[str]:
+        """Those with which built-in rewards compare a reply."""
+        return [column for field, column, _ in self._columns_read() if field.endswith(".column")]
 
     def respellings(self, columns: Sequence[str]) -> dict[str, str]:
         """For each name that it reads and that one column has only in another case, that column."""

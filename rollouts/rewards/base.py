@@ -18,6 +18,7 @@ class Assignment:
     """Whether the prompt was a bare string."""
     step: int = 0
     total_steps: int | None = None
+    is_single_turn: bool = False
 
 
 class Reward(Protocol):

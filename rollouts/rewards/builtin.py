@@ -5,15 +5,22 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from rollouts.prompts.columns import cell
+from rollouts.types import Message, Row
+
 END_OF_REASONING = re.compile(
     r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final(?: ?<\|constrain\|>\w+)?<\|message\|>"
 )
 """As most models write it, and as Mistral's, Gemma 4 and gpt-oss do."""
+START_OF_REASONING = ("<think>", "[THINK]", "<|channel>thought", "<|channel|>analysis")
+_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d*)(\.\d+)?(?<=\d)([eE][-+]?\d{1,3})?")
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 
 
-def exact_match(completion: str, task: dict[str, Any], column: str, ignore_case: bool) -> float | None:
-    return _equals(_answer(completion), task.get(column), ignore_case)
+def exact_match(
+    completion: str, messages: list[Message], task: Row, column: str, ignore_case: bool
+) -> float | None:
+    return _equals(_answer(completion, messages), cell(task, column), ignore_case)
 
 
 def regex(
@@ -23,33 +30,32 @@ def regex(
     if column is None:
         return float(bool(matches))
     found = matches[-1].group(min(1, matches[-1].re.groups)) if matches else None
-    return _equals(found, task.get(column), ignore_case)
+    return _equals(found, cell(task, column), ignore_case)
 
 
-def math(completion: str, task: dict[str, Any], column: str) -> float | None:
-    from math_verify import parse, verify
+def math(completion: str, messages: list[Message], task: Row, column: str) -> float | None:
+    from rollouts.rewards.math_answers import is_right  # sympy takes a second to import.
 
-    if task.get(column) is None:
-        return None
-    text = str(task[column]).rpartition("####")[2].strip()
-    # Bare LaTeX, such as 2\sqrt{3}, would otherwise be read as the first number in it.
-    right = parse(text if "$" in text or "\\boxed" in text else f"${text}$") or parse(text)
-    if all(isinstance(reading, str) for reading in right):
-        return None
-    return float(verify(right, parse(_answer(completion))))
+    answers = right if isinstance(right := cell(task, column), list) else [right]
+    if whole := next((each for each in answers if isinstance(each, dict)), None):
+        names = ", ".join(f"{column}.{key}" for key in whole)
+        raise TypeError(f"column '{column}' holds an object and not an answer. Name one of {names}")
+    verdict = is_right(_answer(completion, messages) or "", [each for each in answers if each is not None])
+    return None if verdict is None else float(verdict)
 
 
-def think_format(completion: str, opened_by_template: bool) -> float:
-    text = f"<think>{completion}" if opened_by_template else completion.lstrip()
+def think_format(completion: str, messages: list[Message], opened_by_template: bool) -> float:
+    is_opened = opened_by_template or _is_opened_by_template(completion, messages)
+    text = f"<think>{completion}" if is_opened else completion.lstrip()
     once = text.count("<think>") == text.count("</think>") == 1
-    return float(once and text.startswith("<think>") and bool(_answer(text).strip()))
+    return float(once and text.startswith("<think>") and bool(text.partition("</think>")[2].strip()))
 
 
-def json_schema(completion: str, json_schema: dict[str, Any]) -> float:
+def json_schema(completion: str, messages: list[Message], json_schema: dict[str, Any]) -> float:
     from jsonschema.validators import validator_for
     from referencing import Registry
 
-    text = _answer(completion).strip()
+    text = (_answer(completion, messages) or "").strip()
     fences = [] if text.startswith(("{", "[", '"')) else _FENCE.findall(text)
     try:
         value = json.loads(fences[0] if len(fences) == 1 else text, parse_constant=int)  # int refuses NaN.
@@ -63,8 +69,21 @@ def length_penalty(rollout: Any, free_tokens: int, max_tokens: int) -> float:
     return max(-1.0, min(0.0, (free_tokens - len(rollout.output_ids)) / (max_tokens - free_tokens)))
 
 
-def _answer(completion: str) -> str:
-    return END_OF_REASONING.split(completion)[-1]
+def _answer(completion: str, messages: list[Message]) -> str | None:
+    """What follows the reasoning. None if that never ended: what it mentions on the way is no answer."""
+    *reasoning, answer = END_OF_REASONING.split(completion)
+    is_unfinished = answer.lstrip().startswith(START_OF_REASONING)
+    return (
+        None if is_unfinished or (not reasoning and _is_opened_by_template(completion, messages)) else answer
+    )
+
+
+def _is_opened_by_template(completion: str, messages: list[Message]) -> bool:
+    """Then the reply was read as reasoning, though it does not begin with a tag."""
+    reply = next((each for each in reversed(messages) if each.get("role") == "assistant"), {})
+    reasoning = reply.get("reasoning_content")
+    is_own = isinstance(reasoning, str) and completion.lstrip().startswith(reasoning)
+    return is_own and not completion.lstrip().startswith(START_OF_REASONING)
 
 
 def _equals(found: str | None, right: Any, ignore_case: bool) -> float | None:
@@ -79,6 +98,6 @@ def _spells(text: str, answer: Any, ignore_case: bool) -> bool:
     if isinstance(answer, bool):
         return text.lower() == str(answer).lower()
     if isinstance(answer, int | float):  # A column of numbers may hold 5 as 5.0.
-        return bool(re.fullmatch(r"-?\d+(\.\d+)?", text)) and Decimal(text) == Decimal(str(answer))
+        return bool(_NUMBER.fullmatch(text)) and Decimal(text.replace(",", "")) == Decimal(str(answer))
     expected = (answer if isinstance(answer, str) else json.dumps(answer)).strip()
     return text.casefold() == expected.casefold() if ignore_case else text == expected

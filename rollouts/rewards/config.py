@@ -62,7 +62,7 @@ class ExactMatch(Component):
 
     kind: Literal["exact_match"] = "exact_match"
     column: str = "answer"
-    """The column with the right answer, or a list of right answers."""
+    """The column with the right answer, or a list of right answers. `a.b` reaches into a nested value."""
     ignore_case: bool = False
     """Whether case is ignored."""
 
@@ -93,7 +93,7 @@ class Math(Component):
 
     kind: Literal["math"] = "math"
     column: str = "answer"
-    """The column with the right answer. Text up to a `####` is skipped, as GSM8K needs."""
+    """The column with the right answer, such as `reward_model.ground_truth`. Text up to a `####` is skipped."""
 
 
 class ThinkFormat(Component):
@@ -101,7 +101,7 @@ class ThinkFormat(Component):
 
     kind: Literal["think_format"] = "think_format"
     opened_by_template: bool = False
-    """Whether the chat template already writes the opening tag."""
+    """Whether the chat template writes the opening tag. A run finds that out by itself; the bench does not."""
 
 
 class JsonSchema(Component):
@@ -158,7 +158,7 @@ class Judge(Component):
     max_tokens: int = Field(1024, ge=1)
     """The most tokens that the judge may write."""
     timeout: float = Field(120, gt=0, le=86_400)
-    """Seconds that one verdict may take, retries included."""
+    """Seconds that one verdict may take, retries included. Waits that the server asks for do not count."""
 
 
 class EnvironmentReward(Component):

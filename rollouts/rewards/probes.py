@@ -13,8 +13,9 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
+from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.base import Assignment
-from rollouts.rewards.made_up import assignment_of, made_up_rollout
+from rollouts.rewards.made_up import made_up_rollout
 from rollouts.rewards.probe_replies import PROBES, UNRELATED, Material, Probe
 from rollouts.rewards.right_answers import Reading, likely_readings
 from rollouts.rewards.scorer import Scorer, open_scorer
@@ -160,6 +161,11 @@ async def _probe(
         summary = f"The right answer, taken from column '{reading.column}', scores {right:.3g}."
         example = rights[0].completion[:MAX_EXAMPLE]
         return ProbeReport(len(assignments), summary, right, example, floor, results)
+    rewards = {each.reward for kind in (unrelated, *probed) for each in kind}
+    if spec.provider.kind == "single_turn" and len(rewards) == 1 and floor and floor > 0:
+        advice = "A reward that ignores the reply teaches nothing."
+        message = f"Every reply scores {floor:.3g}, even an empty or an unrelated one. {advice}"
+        results.insert(0, ProbeResult("constant", "Any reply", "", floor, "warning", message, advice))
     summary = (
         "No column holds a reply that these rewards prefer to an unrelated sentence, so there is no right "
         "answer to compare with, and only some probes were tried. That is usual for tools and agents."

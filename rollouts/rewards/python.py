@@ -14,7 +14,7 @@ from rollouts.sandbox.program import Program
 from rollouts.types import Rollout, Score
 
 # Imported before the pool forks, so that no call pays for it.
-BUILTIN_IMPORTS = {"math": "import math_verify", "json_schema": "import jsonschema"}
+BUILTIN_IMPORTS = {"math": "import rollouts.rewards.math_answers", "json_schema": "import jsonschema"}
 
 
 @asynccontextmanager
@@ -100,4 +100,7 @@ class FunctionReward:
                 "trl_completion": rollout.completion,
             }
         following = list(dropwhile(lambda message: message["role"] != "assistant", following))
+        if assignment.is_single_turn and len(following) == 1 and not following[0].get("tool_calls"):
+            # TRL sets reasoning apart only where there are tools, and its rewards look for the tags in `content`.
+            following = [{**following[0], "content": rollout.completion}]
         return {"summary": summary, "trl_prompt": assignment.opening, "trl_completion": following}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollouts.environment import EnvironmentSpec
+from rollouts.prompts.columns import cell
 from rollouts.prompts.templates import PROMPT_COLUMNS, template_columns
 from rollouts.types import Row
 
@@ -32,7 +33,7 @@ class Reading:
     form: tuple[str, str] = FORMS[0]
 
     def answer(self, row: Row) -> str:
-        return _as_text(row.get(self.column))[:MAX_ANSWER_LENGTH]
+        return _as_text(cell(row, self.column))[:MAX_ANSWER_LENGTH]
 
     def written(self, answer: str) -> str:
         return answer.join(self.form)
@@ -54,7 +55,7 @@ def likely_readings(spec: EnvironmentSpec, columns: list[str]) -> list[Reading]:
     # A column that the prompt shows holds the question, unless it is named like an answer.
     offered = [
         column
-        for column in reversed(columns)
+        for column in [*sorted(filter(None, named.difference(columns))), *reversed(columns)]
         if column not in PROMPT_COLUMNS and (column not in asked or column.lower() in USUAL_COLUMNS)
     ]
     return [Reading(column, form) for column in sorted(offered, key=rank)[:MAX_COLUMNS] for form in FORMS]

@@ -2,8 +2,11 @@
 
 import math
 import random
+import re
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
+from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import tenacity
@@ -50,3 +53,14 @@ def retried(
 
 def raises(*errors: type[Exception]) -> Callable[[Any], bool]:
     return lambda outcome: isinstance(outcome, errors)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response asks its client to wait, given as a number or as a date."""
+    asked = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", asked):
+        return float(asked)
+    try:
+        return max(0.0, parsedate_to_datetime(asked).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return None

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from rollouts import types
 from rollouts.environment import EnvironmentSpec
+from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.base import Assignment
 from rollouts.rewards.config import EnvironmentReward
-from rollouts.rewards.made_up import assignment_of
 from webapp.environments.models import Dataset
 from webapp.runs.models import RunEnvironment
 from webapp.trajectories.models import Group, Rollout

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from rollouts.errors import CoppiceError
-from rollouts.runtime.retries import raises, retried
+from rollouts.runtime.retries import raises, retried, retry_after
 from webapp.home import instance_home
 from webapp.local.locks import running_url
 from webapp.local.support import tell
@@ -115,9 +115,8 @@ def _is_throttled(outcome: object) -> bool:
     return isinstance(outcome, httpx.Response) and outcome.status_code == httpx.codes.TOO_MANY_REQUESTS
 
 
-def _asked_seconds(response: httpx.Response) -> int:
-    asked = response.headers.get("Retry-After", "")
-    return max(1, int(asked[:9])) if asked.isdecimal() else 5
+def _asked_seconds(response: httpx.Response) -> float:
+    return 5 if (asked := retry_after(response.headers)) is None else max(1, asked)
 
 
 def _announce_wait(response: httpx.Response, seconds: float) -> None:

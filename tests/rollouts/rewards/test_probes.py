@@ -3,7 +3,8 @@ import pytest
 from rollouts.environment import EnvironmentSpec
 from rollouts.prompts.tasks import Tasks
 from rollouts.rewards import probes
-from rollouts.rewards.made_up import assignment_of, made_up_rollout
+from rollouts.rewards.assignments import assignment_of
+from rollouts.rewards.made_up import made_up_rollout
 from rollouts.rewards.observed import MAX_SHOWN, open_observed_scorer
 from webapp.demo import data, recipe
 
@@ -110,3 +111,7 @@ async def test_a_function_of_a_whole_group_is_still_called_once():
         (2, "['a', 'b']\n"),
         (2, ""),
     ]
+
+
+async def test_a_reward_that_is_the_same_for_every_reply_is_warned_of():
+    assert named(await probed("def reward(): return 1"), "warning") == {"constant"}

@@ -94,7 +94,11 @@ async def test_a_trl_function_gets_strings_for_a_plain_prompt_and_fails_alone():
             7,
             {"= 3 = 7": 1, "= 7 = 3": 0, "7": 0},
         ),
-        ({"kind": "math"}, "2 + 1000 is\n#### 1,002", {"It is 1002.": 1, "It is 2.": 0, "": 0}),
+        (
+            {"kind": "math"},
+            "2 + 1000 is\n#### 1,002",
+            {"It is 1002.": 1, "x = 1,002": 1, "It is 2.": 0, "": 0},
+        ),
         ({"kind": "math"}, r"2\sqrt{3}", {r"\boxed{\sqrt{12}}": 1, r"\boxed{2}": 0}),
         (
             {"kind": "think_format"},

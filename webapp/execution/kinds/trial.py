@@ -8,8 +8,9 @@ from typing import Any
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.prompts.tasks import Tasks
+from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.base import Assignment
-from rollouts.rewards.made_up import assignment_of, made_up_rollout
+from rollouts.rewards.made_up import made_up_rollout
 from rollouts.rewards.observed import open_observed_scorer
 from rollouts.rewards.probes import SAMPLED_ROWS, probe_rewards
 from rollouts.rewards.scorer import Scorer
