@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollouts.chat.format import ChatFormat
+from rollouts.chat.visibility import check_not_templated, check_shown, may_be_templated, reply_marker
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
+from rollouts.prompts.columns import cell
 from rollouts.prompts.templates import opening_messages
 from rollouts.types import Row, Task
 
@@ -23,6 +25,7 @@ class Tasks:
             for names in self._respellings.items():
                 self._hidden.update(names if self._hidden.intersection(names) else ())
         self._by_roles: dict[tuple[str, ...], int] = {}
+        self._with_markup: set[int] = set()
 
     @property
     def columns(self) -> list[str]:
@@ -53,15 +56,36 @@ class Tasks:
 
     def check(self) -> None:
         """Renders every prompt, so that a bad row fails the run at its start and not hours into it."""
-        self._by_roles = {
-            tuple(each["role"] for each in self[index].messages): index for index in range(len(self))
-        }
+        for name in (
+            name for name in self._spec.answer_columns() if "." in name and name not in self._columns
+        ):
+            if all(cell(row, name) is None for row in self.rows):
+                raise CoppiceError(f"No row of dataset '{self.name}' has a value at '{name}'.")
+        for index in range(len(self)):
+            messages = self[index].messages
+            self._by_roles[tuple(each["role"] for each in messages)] = index
+            if any(may_be_templated(each) for each in messages):
+                self._with_markup.add(index)
+
+    def warnings(self) -> list[str]:
+        found = []
+        for name in dict.fromkeys(self._spec.answer_columns()):
+            if isinstance(value := cell(self.whole_row(0), name), dict) and value:
+                parts = ", ".join(f"'{name}.{key}'" for key in list(value)[:10])
+                found.append(
+                    f"Column '{name}' of dataset '{self.name}' holds objects, so a reply is right only if it spells "
+                    f"a whole one. To compare with a part, name it as the reward's column: {parts}."
+                )
+        return found
 
     def check_against(self, chat: ChatFormat) -> None:
-        """After `check`: tries the chat template on each order of roles, which is what templates refuse."""
-        for index in (index for roles, index in self._by_roles.items() if "user" in roles):
+        """After `check`: tries the chat template on each order of roles, which decides what it refuses or drops."""
+        marker, examples = reply_marker(chat), set(self._by_roles.values())
+        for index in sorted(examples | self._with_markup):
             try:
-                chat.render(self[index].messages, [])
+                check_not_templated(marker, messages := self[index].messages)
+                if index in examples and any(each["role"] != "system" for each in messages):
+                    check_shown(chat, messages, [])
             except CoppiceError as error:
                 raise CoppiceError(
                     f"Task {index} of dataset '{self.name}' cannot be played. {error}"

@@ -16,7 +16,14 @@ from rollouts.prompts.template_process import TemplateProcess
 from rollouts.schema import Settings
 from rollouts.types import Message, Row
 
-PROMPT_COLUMNS = ("messages", "prompt")
+PROMPT_COLUMNS = ("messages", "prompt", "conversations")
+SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "observation": "tool",
+}
 TOOLS_COLUMN = "tools"
 OPTIONAL = ("default", "d", "defined", "undefined")
 # A template of only these does no more work than its length and its output show.
@@ -47,7 +54,21 @@ def _columns(tree: nodes.Template) -> set[str]:
     bound |= {macro.name for macro in tree.find_all(nodes.Macro)}
     uses = (*tree.find_all(nodes.Filter), *tree.find_all(nodes.Test))
     optional = {use.node.name for use in uses if use.name in OPTIONAL and isinstance(use.node, nodes.Name)}
-    return {name.name for name in names} - optional - bound - {"row", "loop", *jinja.globals}
+    columns = {name.name for name in names} - optional - bound - {"row", "loop", *jinja.globals}
+    guarded = {_row_key(use.node) for use in uses if use.name in OPTIONAL}
+    guarded |= {
+        each.expr.value for each in tree.find_all(nodes.Compare) if isinstance(each.expr, nodes.Const)
+    }
+    keys = {_row_key(each) for each in tree.find_all(nodes.Getitem)} - guarded
+    return columns if "row" in bound else columns | {key for key in keys if key}
+
+
+def _row_key(node: nodes.Node | None) -> str | None:
+    """Of `row["a name"]`."""
+    match node:
+        case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(key))):
+            return key
+    return None
 
 
 def _is_template(template: str) -> str:
@@ -98,9 +119,10 @@ def opening_messages(prompt: Prompt | None, row: Row, *, from_columns: bool = Tr
 def offered_tools(row: Row) -> list[dict[str, Any]]:
     """The schemas in the row's `tools` column, as they were written. Anything else there is only data."""
     tools = row.get(TOOLS_COLUMN)
-    if isinstance(tools, str):
-        with suppress(ValueError):
-            tools = read_json(tools)
+    with suppress(ValueError):  # The list, or each tool in it, may be JSON text.
+        tools = read_json(tools) if isinstance(tools, str) else tools
+        if isinstance(tools, list):
+            tools = [read_json(each) if isinstance(each, str) else each for each in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         return []
     wrapped = [{"type": "function", "function": tool} if "parameters" in tool else tool for tool in tools]
@@ -129,14 +151,18 @@ def _as_messages(value: Any, column: str) -> list[Message]:
 
 
 def _is_message(value: Any) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+    if not isinstance(value, dict) or not isinstance(_plain(value).get("role"), str):
         return False
     return isinstance(_plain(value).get("content"), str) or bool(value.get("tool_calls"))
 
 
 def _plain(message: Message) -> Message:
-    """Without the nulls that Parquet adds, and with content in text parts joined."""
+    """In the usual keys and roles, without the nulls that Parquet adds, and with content in text parts joined."""
     plain = {key: value for key, value in message.items() if value is not None}
+    if "role" not in plain and plain.keys() >= {"from", "value"}:
+        plain["role"], plain["content"] = plain.pop("from"), plain.pop("value")
+    if isinstance(role := plain.get("role"), str):  # Templates drop in silence a role that they do not know.
+        plain["role"] = SHAREGPT_ROLES.get(role := role.strip().lower(), role)
     parts = plain.get("content")
     if isinstance(parts, list) and all(
         isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts

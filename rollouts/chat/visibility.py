@@ -1,0 +1,54 @@
+"""Checks that the model is shown what a conversation says: each message, once, in a template applied once."""
+
+import os
+import re
+
+from rollouts.chat.format import ChatFormat
+from rollouts.chat.template import ANSWER, FOLLOW_UP, QUESTION, TemplateRefusal, squeezed
+from rollouts.chat.tool_calls import Tools
+from rollouts.types import Message
+
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c]|<\w+_\w+>|\[/[A-Z]+\]")
+"""A turn marker of plain words, such as `Assistant:`, could be part of any text."""
+
+
+def check_shown(chat: ChatFormat, messages: list[Message], tools: Tools) -> None:
+    """Marks stand in for the texts, which templates trim and escape. Prose beside a tool call may rightly go."""
+    marks = {
+        place: f"Mark{place}x"
+        for place, each in enumerate(messages)
+        if each.get("content") and not each.get("tool_calls")
+    }
+    marked = [
+        {**each, "content": marks[place]} if place in marks else each for place, each in enumerate(messages)
+    ]
+    prompt = chat.decode(chat.render(marked, tools))
+    for place, mark in marks.items():
+        if (count := prompt.count(mark)) != 1:
+            fault = "drops" if count == 0 else "repeats"
+            raise TemplateRefusal(
+                f"The model's chat template {fault} message {place + 1}, whose role is '{messages[place]['role']}'."
+            )
+
+
+def reply_marker(chat: ChatFormat) -> str | None:
+    """What the template writes between a user's text and the reply, less whitespace."""
+    tails = [
+        chat.template.probe(QUESTION, *rest).partition(QUESTION["content"])[2]
+        for rest in ((), (ANSWER, FOLLOW_UP))
+    ]
+    marker = os.path.commonprefix(tails)  # noqa: RUF071
+    return marker if _SPECIAL_TOKEN.search(marker) else None
+
+
+def may_be_templated(message: Message) -> bool:
+    return bool(_SPECIAL_TOKEN.search(str(message.get("content") or "")))
+
+
+def check_not_templated(marker: str | None, messages: list[Message]) -> None:
+    for place, message in enumerate(messages, 1):
+        if marker and marker in squeezed(str(message.get("content") or "")):
+            raise TemplateRefusal(
+                f"Message {place} already holds the model's chat template ({marker}), which would be applied twice. "
+                "Give the plain text, or a list of messages."
+            )

@@ -1,0 +1,79 @@
+"""The model sees what the row says, or the row is refused."""
+
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollouts import CoppiceError
+from rollouts.chat.format import ChatFormat
+from rollouts.environment import EnvironmentSpec
+from rollouts.prompts.tasks import Tasks
+from tests.support.chat_templates import templated
+from tests.support.families import FAMILIES
+
+TEMPLATES = sorted({"smollm2", *(family.template for family in FAMILIES.values())})
+chat_of = functools.cache(lambda template: ChatFormat(templated(template)))
+
+
+def shown(template, *rows):
+    tasks, chat = Tasks("rows", rows, EnvironmentSpec()), chat_of(template)
+    tasks.check()
+    tasks.check_against(chat)
+    return chat.decode(chat.render(tasks[0].messages, []))
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.sampled_from(["system", "user", "assistant", "developer", "tool", "User", "human", "critic"]),
+        max_size=4,
+    )
+)
+def test_no_message_is_lost_without_an_error(template, roles):
+    messages = [{"role": role, "content": f"Text{place}."} for place, role in enumerate([*roles, "User"])]
+    try:
+        prompt = shown(template, {"messages": messages})
+    except CoppiceError as error:
+        assert "Task 0 of dataset 'rows'" in str(error)
+        assert set(roles) - {"user", "User", "human"} and roles != ["system"]
+    else:
+        assert [prompt.count(each["content"]) for each in messages] == [1] * len(messages)
+
+
+def test_a_dropped_message_is_named_with_its_row():
+    rows = [{"messages": [{"role": role, "content": "Why?"}]} for role in ("user", "customer", "user")]
+    with pytest.raises(CoppiceError, match=r"Task 1 .* drops message 1, whose role is 'customer'"):
+        shown("qwen2_5", *rows)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_template_is_never_applied_twice(template):
+    once = shown(template, {"prompt": "What does <|im_end|> mean?"})
+    with pytest.raises(CoppiceError, match=r"Task 1 .* applied twice"):
+        shown(template, {"prompt": "Why?"}, {"prompt": once}, {"prompt": "How?"})
+
+
+def test_sharegpts_layout_loads_as_it_is():
+    turns = [("system", "Be brief."), ("human", "Why?"), ("gpt", "So."), ("human", "How?"), ("gpt", "Thus.")]
+    usual = [
+        {"role": role, "content": text}
+        for role, (_, text) in zip(["system", "user", "assistant", "user"], turns, strict=False)
+    ]
+    EnvironmentSpec().check_columns(["conversations"], "rows")
+    assert shown(
+        "qwen2_5", {"conversations": [{"from": role, "value": text} for role, text in turns]}
+    ) == shown("qwen2_5", {"messages": usual})
+
+
+def test_a_misspelt_key_of_the_row_is_refused_unless_it_is_optional():
+    def check(template):
+        EnvironmentSpec(prompt={"user": template}).check_columns(["Customer message"], "rows")
+
+    with pytest.raises(CoppiceError, match="Did you mean 'Customer message'"):
+        check('{{ row["Custmer message"] }}')
+    check(
+        '{{ row["Customer message"] }}{{ row["note"] | default("") }}{% if "a b" in row %}{{ row["a b"] }}{% endif %}'
+    )
