@@ -36,6 +36,7 @@ class Training:
     clock: StepClock
     early_stopping: EarlyStopping
     saver: Saver
+    base_checksums: dict[str, str]
     environments: list[str]
     evaluated_step: int | None = None
 
@@ -143,6 +144,7 @@ class Training:
             consumed=await self.store.consumed(),
             streak=self.early_stopping.streak,
             base_weights=self.learner.models.base_weights,
+            base_checksums=self.base_checksums,
         )
         await self.saver.save(manifest)
 

@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import io
+import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +20,8 @@ WANTED = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken"]
 IGNORED = ["*/*", "consolidated*"]
 """The second is the copy of the weights that Mistral ships for its own library."""
 REPORT_SECONDS = 1.0
+MOVED_VARIABLE = "_COPPICE_MOVED_FOLDERS"
+"""Where folders have gone, as JSON. It is a variable so that a learner's other processes know it too."""
 Report = Callable[[str], None]
 
 
@@ -25,14 +29,19 @@ def model_folder(
     name: str, revision: str | None = None, report: Report | None = None, *, weights: bool = True
 ) -> Path:
     """The folder with the model's files, downloaded first if need be. Its config and tokenizer need no `weights`."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
+    if not (folder := local_folder(name)):
         if name.startswith(("/", ".", "~")):
             raise CoppiceError(f"Model '{name}' was not found: the worker has no such folder.")
         folder = _download(name, revision, report or (lambda _: None), weights)
     if not any((folder / file).exists() for file in ("config.json", "adapter_config.json")):
         raise CoppiceError(f"Model '{name}' is no transformers model: it has no config.json.")
     return folder
+
+
+def local_folder(name: str) -> Path | None:
+    moves = json.loads(os.environ.get(MOVED_VARIABLE, "{}"))
+    moved = (new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old))
+    return next(filter(Path.is_dir, (Path(each).expanduser() for each in (name, *moved))), None)
 
 
 def hub_revision(folder: Path) -> str | None:

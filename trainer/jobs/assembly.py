@@ -16,6 +16,7 @@ from rollouts.modeling.loading import chat_format, trainable_folder
 from rollouts.policy import Sampler
 from trainer.config import RunConfig
 from trainer.config.run import ModelSettings
+from trainer.learner.base_identity import check_if_checkpoint
 from trainer.sampling.evaluation import Evaluator
 from trainer.store.base import Reporter, Store
 
@@ -33,7 +34,9 @@ async def opened_environments(sources: Sequence[Source], store: Store) -> AsyncI
 
 async def fetch_model(name: str, revision: str | None, store: Reporter) -> Path:
     await store.set_phase("Loading the model")
-    return await asyncio.to_thread(trainable_folder, name, revision, reporter(store))
+    folder = await asyncio.to_thread(trainable_folder, name, revision, reporter(store))
+    await asyncio.to_thread(check_if_checkpoint, folder)
+    return folder
 
 
 async def load_chat(folder: Path, config: ModelSettings) -> ChatFormat:

@@ -14,6 +14,7 @@ from rollouts.modeling.adapters import adapter_base, is_adapter
 from rollouts.policy import Sampler
 from trainer.config import EvaluationConfig
 from trainer.jobs.assembly import checked_chat, fetch_model, opened_environments, record_chat
+from trainer.learner.base_identity import check_checkpoint
 from trainer.learner.models import held_as_trained
 from trainer.metrics.early_stopping import causes, unscored_reason
 from trainer.sampling.engines import open_replica
@@ -29,6 +30,8 @@ async def run_evaluation(
     """Evaluates `config.model`, or else a checkpoint, whose step the result then bears."""
     async with opened_environments(sources, store) as mixture:
         members = [replace(member, held_out=member.held_out or member.tasks) for member in mixture.members]
+        if checkpoint:
+            await asyncio.to_thread(check_checkpoint, checkpoint)
         manifest = read_manifest(checkpoint) if checkpoint else None
         step = manifest.step if manifest else 0
         folder = checkpoint or await fetch_model(config.model, None, store)

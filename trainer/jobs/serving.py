@@ -23,6 +23,7 @@ from rollouts.modeling.files import model_folder
 from rollouts.policy import Policy, Sampler
 from trainer.config.run import ModelSettings
 from trainer.jobs.assembly import load_chat
+from trainer.learner.base_identity import check_base, check_checkpoint
 from trainer.learner.models import held_as_trained, load_frozen
 from trainer.store.manifest import read_manifest
 
@@ -71,6 +72,7 @@ class ServedModels:
 
     async def _load(self, base: bool) -> tuple[TorchReplica, ChatFormat]:
         config, folder = self._config, self._checkpoint
+        await asyncio.to_thread(check_base if base else check_checkpoint, folder)
         if base:
             folder = await asyncio.to_thread(model_folder, config.model, read_manifest(folder).model_revision)
         device, held = torch.device(device_kind(config.device)), held_as_trained(self._checkpoint)

@@ -1,5 +1,6 @@
 """Assembles a run that trains. This is the way in for the service and for benchmarks."""
 
+import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
@@ -22,6 +23,7 @@ from trainer.jobs.assembly import (
     reporter,
     sampling_parts,
 )
+from trainer.learner.base_identity import base_checksums, check_base
 from trainer.learner.launch import Invite, open_learner
 from trainer.learner.learner import Learner
 from trainer.learner.saver import Saver
@@ -62,6 +64,9 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
         total_steps = config.total_steps(mixture.task_count)
         await store.record_total_steps(total_steps)
         folder = await fetch_model(config.model, manifest.model_revision if manifest else None, store)
+        if job.resume_from:
+            await asyncio.to_thread(check_base, job.resume_from)
+        checksums = await asyncio.to_thread(base_checksums, folder)
         if job.link:
             await record_chat(await checked_chat(folder, config, mixture), store)
             await environments.aclose()  # The collectors open their own.
@@ -79,6 +84,7 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
             clock=StepClock(busy, manifest.train_seconds if manifest else 0.0),
             early_stopping=EarlyStopping(config, manifest),
             saver=Saver(learner, store, job.checkpoint_folder),
+            base_checksums=checksums,
             evaluated_step=job.evaluated_step,
         )
 

@@ -13,6 +13,7 @@ from rollouts.errors import CoppiceError
 from trainer.learner.distributed.sharding import is_sharded
 from trainer.learner.models import Models
 from trainer.learner.optimizer import OptimizerState
+from trainer.store.integrity import write_checksums
 from trainer.store.manifest import OPTIMIZER_FILE, Manifest, write_manifest
 
 
@@ -41,8 +42,9 @@ def write(
 
 
 def commit_folder(folder: Path) -> None:
-    """Waits until what was written is on the disk, and then gives it its name."""
+    """Adds its checksums, waits until all is on the disk, and then gives it its name."""
     with _partial(folder) as partial:
+        write_checksums(partial)
         for path in (*partial.rglob("*"), partial):
             _sync(path)
         partial.rename(folder)

@@ -33,6 +33,7 @@ class Streak:
     causes: dict[str, int] = field(default_factory=dict)
     """Why rollouts were unscored, and how often."""
     only_flat: bool = True
+    crashes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class Manifest:
     streak: Streak = field(default_factory=Streak)
     base_weights: Literal["float32", "bfloat16", "nf4"] = "float32"
     """How frozen weights were held. An adapter gives the trained model only on those same values."""
+    base_checksums: dict[str, str] = field(default_factory=dict)
+    """Of the files of `model`, if that is a folder."""
+
+
+class NewerFormat(CoppiceError):
+    pass
 
 
 _SCHEMA = TypeAdapter(Manifest)
@@ -66,7 +73,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / FILE).read_text())
         if (found := fields["format"]) > FORMAT:
-            raise CoppiceError(
+            raise NewerFormat(
                 f"The checkpoint in {folder} has format {found}, and this Coppice reads up to {FORMAT}. "
                 "Upgrade Coppice on this worker."
             )

@@ -51,4 +51,9 @@ def checkpoint_at(folder: str, project_id: int) -> Checkpoint | None:
     if not (match := re.search(r"/runs/([0-9]{1,18})/", folder)):
         return None
     found = Checkpoint.objects.filter(run=int(match[1]), run__project=project_id)
-    return next((each for each in found if str(each.path) == folder.rstrip("/")), None)
+    folder = folder.rstrip("/")
+    for each in (each for each in found if folder.endswith(f"/{each.relative_path}")):
+        # A fork's settings keep the path that it had before the home was moved.
+        if folder == str(each.path) or any(fork.run.config["model"] == folder for fork in each.forks.all()):
+            return each
+    return None

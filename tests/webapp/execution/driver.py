@@ -11,6 +11,7 @@ from rollouts.types import Call, Group, Rollout
 from trainer.algorithm.batch import make_batch
 from trainer.sampling.group_selection import choose
 from trainer.store.base import EvalRecord, StepRecord
+from trainer.store.integrity import write_checksums
 from trainer.store.manifest import OPTIMIZER_FILE, Manifest, write_manifest
 from webapp.execution.postgres import rollback
 from webapp.execution.postgres.store import PostgresStore
@@ -101,6 +102,7 @@ class Driver:
         folder.mkdir(parents=True)
         (folder / OPTIMIZER_FILE).write_bytes(bytes(1000))
         write_manifest(folder, Manifest(self.version, "m", None, 0.0, None))
+        write_checksums(folder)
         return folder
 
     def save(self):

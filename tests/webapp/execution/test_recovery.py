@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from django.db import DEFAULT_DB_ALIAS, OperationalError, connection, connections
@@ -9,16 +11,20 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rollouts import CoppiceError
+from rollouts.modeling.files import MOVED_VARIABLE, local_folder
 from rollouts.types import Group, Rollout
 from tests.webapp.execution.driver import GROUPS, fates, is_locked
 from trainer.store.base import EvalRecord
-from trainer.store.manifest import FILE, Consumed
+from trainer.store.manifest import FILE, OPTIMIZER_FILE, Consumed
+from webapp.bench.models import Fork
+from webapp.execution.moved_home import follow_moves
 from webapp.execution.postgres import rollback, store
 from webapp.execution.postgres.remote import CollectorStore, PostgresCollectorLink
 from webapp.execution.recovery import restart_or_fail, wind_down
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.transactions import CommitUnknown
+from webapp.runs.code import checkpoint_at
 from webapp.runs.models import Step
 from webapp.runs.services import (
     pause_run,
@@ -108,6 +114,61 @@ def test_a_checkpoint_of_a_newer_format_is_refused_before_anything_is_undone(dri
     with pytest.raises(CoppiceError, match="has format 2, and this Coppice reads up to 1"):
         driver.do("step crash")
     assert driver.run.step == driver.run.steps.count() == 2
+
+
+DAMAGE = {
+    "its folder is gone": shutil.rmtree,
+    "optimizer.pt does not match": lambda folder: (folder / OPTIMIZER_FILE).write_bytes(bytes(999)),
+    "coppice.json is missing": lambda folder: (folder / FILE).unlink(),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(drive, tiny_run, cause):
+    driver = drive(keep_rollouts=1)
+    first, damaged = driver.do("step save"), driver.do("step step step save")
+    Fork.objects.create(run=tiny_run, checkpoint=damaged)
+    DAMAGE[cause](damaged.path)
+    driver.crash()
+    assert (driver.run.step, list(driver.run.checkpoints.all())) == (1, [first])
+    assert f"step 4 cannot be resumed: {cause}" in driver.run.notices[-2]
+    assert damaged.path.exists() == (cause != "its folder is gone")
+    assert driver.do("step step step save") != damaged
+    assert [each.step for each in driver.run.steps.order_by("step")] == [1, 2, 3, 4]
+    assert sum(map(fates(driver.run).get, ("trained", "stale"))) == 4 * GROUPS * 2
+
+
+def test_nothing_is_undone_if_no_checkpoint_can_be_resumed(drive):
+    driver = drive()
+    driver.do("step save step save step")
+    shutil.rmtree(driver.run.checkpoints_folder)
+    with pytest.raises(CoppiceError, match=r"step 2 cannot be resumed: its folder is gone\. .*step 1 cannot"):
+        driver.crash()
+    assert (driver.run.step, driver.run.checkpoints.count()) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "first"), [({}, 2 * GROUPS), ({"seed": 1}, 0)], ids=["same", "other-seed"]
+)
+def test_a_fork_with_its_parents_order_goes_on_with_the_tasks_not_yet_seen(drive, config, first):
+    parent = drive(max_staleness=0)
+    checkpoint = parent.do("step step save")
+    parent.step()
+    fork = drive(model=str(checkpoint.path), max_staleness=0, **config)
+    fork.crash()
+    assert [ticket.draw for ticket, _ in fork.open] == list(range(first, first + GROUPS))
+
+
+def test_a_fork_finds_its_checkpoint_after_the_home_has_moved(drive, request, tmp_path_factory, monkeypatch):
+    django = request.getfixturevalue("settings")  # The name is hypothesis's here.
+    checkpoint = drive().do("step save")
+    fork = drive(model=(former := str(checkpoint.path)))
+    django.COPPICE_HOME = shutil.move(django.COPPICE_HOME, tmp_path_factory.mktemp("moved") / "home")
+    monkeypatch.setenv(MOVED_VARIABLE, "{}")
+    assert local_folder(former) is None
+    follow_moves()
+    assert local_folder(fork.config.model) == checkpoint.path != Path(former)
+    assert checkpoint_at(former, fork.run.project_id) == checkpoint
 
 
 def test_an_attempt_that_was_given_up_publishes_no_checkpoint(drive):

@@ -35,8 +35,10 @@ def test_retention_keeps_the_latest_the_best_and_those_that_are_pinned_or_in_use
     kept = list(driver.run.checkpoints.order_by("step"))
     assert [each.step for each in kept] == [2, 3, 4, 5, 6, 7, 10, 11]
     assert set(driver.run.checkpoints_folder.iterdir()) == {each.path for each in kept}
-    assert list(driver.run.checkpoints_folder.glob(f"*/{OPTIMIZER_FILE}")) == [kept[-1].path / OPTIMIZER_FILE]
-    assert [each.size_bytes > 1000 for each in kept] == [False] * 7 + [True]
+    assert {each.parent for each in driver.run.checkpoints_folder.glob(f"*/{OPTIMIZER_FILE}")} == {
+        each.path for each in kept[-2:]
+    }
+    assert [each.size_bytes > 1000 for each in kept] == [False] * 6 + [True] * 2
 
 
 def launch(run, how, **fields):

@@ -16,6 +16,8 @@ from trainer.jobs.export.lineage import Lineage, lineage_of
 from trainer.jobs.export.merged import write_merged
 from trainer.jobs.export.ollama import write_modelfile
 from trainer.jobs.export.verify import Reference, check_tokenizer
+from trainer.learner.base_identity import check_base
+from trainer.store.integrity import check_whole
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ def export_checkpoint(
     report: Report = lambda _: None,
 ) -> Exported:
     """Makes `folder`, unless the export is wrong. The chat settings are the run's."""
+    check_whole(checkpoint)
+    check_base(checkpoint)  # Its files are copied, whichever weights were trained.
     lineage, rounding = lineage_of(checkpoint, as_adapter=not merged), None
     chat = chat_format(checkpoint, lineage.name, chat_template, chat_template_kwargs, tool_call_format)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, torch.no_grad():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollouts.errors import CoppiceError
 from rollouts.modeling.adapters import CONFIG_FILE, adapter_base, is_adapter, trained_on
-from rollouts.modeling.files import hub_revision, model_folder
+from rollouts.modeling.files import hub_revision, local_folder, model_folder
 from rollouts.modeling.narrow import NARROWEST_FIRST, BaseWeights
 from trainer.store.manifest import FILE, read_manifest
 
@@ -50,7 +50,7 @@ def lineage_of(checkpoint: Path, *, as_adapter: bool = False) -> Lineage:
                 "checkpoint. Export it merged."
             )
         manifest = read_manifest(folder)
-        if not manifest.model_revision and not Path(manifest.model).expanduser().is_dir():
+        if not manifest.model_revision and not local_folder(manifest.model):
             return Lineage(folder, manifest.model, adapters, lost=manifest.model)
         name, folder = manifest.model, model_folder(manifest.model, manifest.model_revision)
     return Lineage(folder, name, adapters)

@@ -28,7 +28,7 @@ class Node(SubprocessContext):
                 f"learner.processes: {learner.processes} processes need a GPU each, and node {index} has {found}."
             )
         self._ranks = range(max(index * learner.processes, 1), (index + 1) * learner.processes)
-        command = ("-u", "-m", "trainer.learner.rank_main", os.getpid(), address)
+        command = ("-Pu", "-m", "trainer.learner.rank_main", os.getpid(), address)
         arguments = {place: (*command, rank) for place, rank in enumerate(self._ranks)}
         variables: dict[int, dict[str, str]] = {place: {} for place in arguments}
         super().__init__("learner", sys.executable, arguments, variables, DefaultLogsSpecs(os.devnull))

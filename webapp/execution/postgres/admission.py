@@ -6,6 +6,7 @@ from collections import Counter
 from django.db.models import Count, Max, Q
 
 from rollouts.collection.queue import Ticket
+from webapp.bench.models import Fork
 from webapp.jobs.models import Status
 from webapp.runs.models import Part, Run
 from webapp.trajectories.models import GIVEN_BACK, PENDING, Group
@@ -58,4 +59,19 @@ def _next_draws(run: Run, count: int) -> list[int]:
             f"Tasks that were lost with their collector {MAX_LOSSES} times are passed over for an epoch."
         )
     newest = max([kept.aggregate(newest=Max("draw", default=-1))["newest"], *losses])
-    return [*again, *range(newest + 1, newest + 1 + count)][:count]
+    first = newest + 1 or _first_draw(run)
+    return [*again, *range(first, first + count)][:count]
+
+
+def _first_draw(run: Run) -> int:
+    """A fork that has its parent's order of tasks goes on with those that its checkpoint has not seen."""
+    fork = Fork.objects.filter(run=run).first()
+    if not fork or _order_of(run) != _order_of(parent := fork.checkpoint.run):
+        return 0
+    seen = parent.groups.exclude(status__in=GIVEN_BACK).filter(step__lte=fork.checkpoint.step)
+    return int(seen.aggregate(newest=Max("draw", default=-1))["newest"]) + 1
+
+
+def _order_of(run: Run) -> list[object]:
+    datasets = run.environments.order_by("position").values_list("revision__dataset", "weight")
+    return [run.config["seed"], run.config["shuffle"], *datasets]

@@ -21,6 +21,8 @@ from webapp.trajectories.models import Rollout
 logger = logging.getLogger(__name__)
 FOLDER_NAME = re.compile(r"attempt-([0-9]+)-step-[0-9]+(\.partial)?")
 ROLLOUTS_PER_DELETE = 500
+RESUMABLE = 2
+"""How many keep the optimizer's state: the latest, and one to fall back to."""
 
 
 @contextmanager
@@ -42,11 +44,13 @@ def tidy_checkpoints(lease: Lease[Run]) -> None:
             run.checkpoints.filter(pk__in=expired).delete()
             emit(run.pk, ("checkpoints_removed", {"ids": expired}))
         kept = list(run.checkpoints.order_by("-step"))
-    for checkpoint in kept[1:]:
+        # A fork or a repair may still need what is left of a damaged one.
+        damaged = list(Checkpoint._base_manager.filter(run=run, superseded=True))
+    for checkpoint in kept[RESUMABLE:]:
         if (checkpoint.path / OPTIMIZER_FILE).exists():
             (checkpoint.path / OPTIMIZER_FILE).unlink(missing_ok=True)
             Checkpoint.objects.filter(pk=checkpoint.pk).update(size_bytes=size_of(checkpoint.path))
-    for folder in set(run.checkpoints_folder.glob("*")) - {each.path for each in kept}:
+    for folder in set(run.checkpoints_folder.glob("*")) - {each.path for each in (*kept, *damaged)}:
         # If this process was frozen meanwhile, a later attempt's are none of its business.
         if (name := FOLDER_NAME.fullmatch(folder.name)) and int(name[1]) <= lease.attempt:
             shutil.rmtree(folder, ignore_errors=True)

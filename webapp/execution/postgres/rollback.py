@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from django.db.models import F, Model, Q, QuerySet
 
-from trainer.store.manifest import read_manifest
-from webapp.execution.postgres.retention import harmlessly, tidy_checkpoints
+from rollouts.errors import CoppiceError
+from trainer.store.integrity import damage_of
+from webapp.execution.postgres.retention import RESUMABLE, harmlessly, tidy_checkpoints
 from webapp.insights.models import Finding, Tally
 from webapp.jobs.lease import Lease
 from webapp.runs.models import Checkpoint, Event, Run, emit
@@ -23,15 +24,19 @@ M = TypeVar("M", bound=Model)
 
 def resume(lease: Lease[Run]) -> Checkpoint | None:
     """Returns the checkpoint to go on from. Its row is written last, so one that has a row is complete."""
-    checkpoint = Checkpoint.objects.filter(run=lease.job_id).order_by("step").last()
+    latest = list(Checkpoint.objects.filter(run=lease.job_id).order_by("-step")[:RESUMABLE])
     if lease.attempt == 1:
-        return checkpoint
-    if checkpoint:
-        read_manifest(checkpoint.path)  # Nothing is undone for the sake of one that cannot be used.
+        return next(iter(latest), None)
+    checkpoint, damaged = _first_whole(latest)
     step = checkpoint.step if checkpoint else 0
     with lease.writing() as run:
         undone = run.step - step
-        supersede_after(run, step)
+        for each, problem in damaged.items():
+            run.checkpoints.filter(pk=each.pk).update(superseded=True)
+            run.add_notice(problem)
+            emit(run.pk, ("checkpoints_removed", {"ids": [each.pk]}))
+        # Retention may have deleted the rollouts of steps that a damaged checkpoint had saved.
+        supersede_after(run, step, reuse=not (damaged or run.config["deterministic"]))
         notice = _notice(run, undone)
         run.add_notice(notice)
         event = {"step": step, "checkpoint": checkpoint and checkpoint.pk, "superseded_steps": undone}
@@ -45,14 +50,27 @@ def resume(lease: Lease[Run]) -> Checkpoint | None:
     return checkpoint
 
 
-def supersede_after(run: Run, step: int) -> None:
+def _first_whole(latest: list[Checkpoint]) -> tuple[Checkpoint | None, dict[Checkpoint, str]]:
+    """And what is wrong with those before it. If none is whole nothing is undone: a disk may only be unmounted."""
+    damaged: dict[Checkpoint, str] = {}
+    for each in latest:
+        if not (damage := damage_of(each.path, resuming=True)):
+            return each, damaged
+        damaged[each] = f"The checkpoint of step {each.step} cannot be resumed: {damage}."
+    if damaged:
+        advice = f"Restore {latest[0].path} from a backup and resume, or fork an earlier checkpoint."
+        raise CoppiceError(" ".join([*damaged.values(), advice]))
+    return None, damaged
+
+
+def supersede_after(run: Run, step: int, *, reuse: bool) -> None:
     """The caller holds the run's row, so the rollouts, which are many, are left to `clear_superseded`."""
     later = run.steps.filter(step__gt=step)
     if fates := sum(map(Counter, later.values_list("fates", flat=True)), Counter[str]()):
         Tally.objects.filter(run=run).update(**{fate: F(fate) - count for fate, count in fates.items()})
     later.update(superseded=True)
     run.evaluations.filter(step__gt=step).update(superseded=True)
-    _sort_groups(run, step)
+    _sort_groups(run, step, reuse)
     Finding.objects.filter(run=run, step__gt=step).delete()
     Finding.objects.filter(run=run, last_step__gt=step).update(last_step=step)
     Event.objects.bulk_update(list(_blanked_events(run, step)), ["type", "data"], batch_size=500)
@@ -79,7 +97,7 @@ def _batches(rows: QuerySet[M]) -> Iterator[QuerySet[M]]:
         yield rows.model._default_manager.filter(pk__in=ids[start : start + ROWS_PER_BATCH])
 
 
-def _sort_groups(run: Run, step: int) -> None:
+def _sort_groups(run: Run, step: int, reuse: bool) -> None:
     """Groups that weights up to `step` sampled wait for the learner again. The others' tasks are played again.
 
     Those that are kept were all admitted within that version's limit, so none of them can grow too stale.
@@ -88,7 +106,7 @@ def _sort_groups(run: Run, step: int) -> None:
     unconsumed = unconsumed.exclude(status__in=GIVEN_BACK)
     # A replaced group has given its slot away, and what a deterministic step samples depends on its company.
     unusable = Q(version__gt=step) | Q(newest_version__gt=step) | Q(status=Group.Status.REPLACED)
-    superseded = unconsumed if run.config["deterministic"] else unconsumed.filter(unusable)
+    superseded = unconsumed.filter(unusable) if reuse else unconsumed
     superseded.update(status=Group.Status.SUPERSEDED, step=None)
     unconsumed.update(status=Group.Status.FINISHED, step=None)
 

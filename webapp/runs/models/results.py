@@ -82,10 +82,17 @@ class Checkpoint(models.Model):
     relative_path = models.CharField(max_length=255, help_text="Its folder, within the run's.")
     size_bytes = models.PositiveBigIntegerField()
     pinned = models.BooleanField(default=False, help_text="Retention never removes a pinned checkpoint.")
+    superseded = models.BooleanField(
+        default=False, help_text="It was damaged, and the run resumed from an earlier one."
+    )
     created_at = models.DateTimeField(auto_now_add=True)
 
+    objects = Standing["Checkpoint"]()
+
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["run", "step"], name="one_checkpoint_per_step")]
+        constraints = [
+            models.UniqueConstraint(fields=["run", "step"], condition=STANDING, name="each_checkpoint_once")
+        ]
 
     def __str__(self) -> str:
         return f"Checkpoint at step {self.step}"
