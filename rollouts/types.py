@@ -116,6 +116,8 @@ class Rollout:
     """How often it was played again after a fault of its environment."""
     own_reward: float | None = field(default=None, compare=False)
     """The provider's score, until the scorer has made it a component."""
+    crashes: dict[str, str] = field(default_factory=dict)
+    """The crashes of its agent, verifier and tools that did not keep it from being scored: a message by cause."""
 
     @property
     def output_tokens(self) -> int:

@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 from rollouts.collection.deterministic_batching import DeterministicBatcher, Room
 from rollouts.collection.faults import FaultWatch
 from rollouts.collection.seeds import derive_seed
+from rollouts.crashes import noting_crashes
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import ContextFull, InfrastructureError
 from rollouts.policy import Policy, Sampler, exchanges_of, recorded_rollout
 from rollouts.prompts.tasks import Tasks
-from rollouts.prompts.templates import is_plain_text
 from rollouts.providers.base import Provider
-from rollouts.redaction import Redactor
-from rollouts.rewards.base import Assignment
+from rollouts.redaction import Redactor, shortened
+from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.scorer import Scorer
 from rollouts.runtime.progress import awaiting
 from rollouts.runtime.retries import retried
 from rollouts.types import Group, Outcome, Rollout, StopReason, Task
 
 MAX_PAUSE_SECONDS = 60
+MAX_CRASH_CHARS = 500
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,8 @@ class GroupRunner:
             seeds = (derive_seed(seed, sibling) for sibling in range(round_.size))
             playing = [self._begin(siblings, task, round_, each) for each in seeds]
         rollouts = [each.result() for each in playing]
-        plain_text = is_plain_text(self.spec.prompt, row)
-        await self._scorer.score(
-            Assignment(row, task.messages, plain_text, round_.step, round_.total_steps), rollouts
-        )
+        assignment = assignment_of(self.spec, row, round_.step, round_.total_steps, task.messages)
+        await self._scorer.score(assignment, rollouts)
         return Group(index, [self._redacted(rollout) for rollout in rollouts])
 
     def _begin(
@@ -80,8 +79,9 @@ class GroupRunner:
                 sampler, derive_seed(seed, retry) if retry else seed, self._redact, spec.train_calls
             )
             async with self._slots:
-                rollout = await self._attempt(task, policy)
-            rollout.retries = retry
+                with noting_crashes() as crashes:
+                    rollout = await self._attempt(task, policy)
+            rollout.retries, rollout.crashes = retry, crashes
             return rollout
 
         rollout = await play()
@@ -129,6 +129,10 @@ class GroupRunner:
             info=redact(rollout.info),
             error=redact(rollout.error),
             scores=scores,
+            crashes={
+                redact(cause): shortened(redact(text), MAX_CRASH_CHARS)
+                for cause, text in rollout.crashes.items()
+            },
         )
 
 

@@ -52,6 +52,8 @@ class ProviderSettings(Settings):
     kind: str
     needs_prompt: ClassVar[bool] = True
     """False if the provider can begin a conversation itself. `Task.messages` may then be empty."""
+    descriptors_per_rollout: ClassVar[int] = 2
+    """Open files and sockets. Fewer rollouts are played at once if the process may not have so many."""
 
     @property
     def has_tasks(self) -> bool:

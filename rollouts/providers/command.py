@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from rollouts.crashes import note_agents_end, note_verifiers_end
 from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.gateway.access import Access
 from rollouts.policy import Policy, answering_exchange, exchanges_of
@@ -43,6 +44,7 @@ class CommandConfig(ProviderSettings):
     timeout: float = Field(900, gt=0, le=86_400)
     """Seconds after which the agent is stopped. It is still verified."""
     verify: Verify | None = None
+    descriptors_per_rollout: ClassVar[int] = 8
     sandbox: SandboxSettings = SandboxSettings()
 
     @property
@@ -79,9 +81,12 @@ class Command(Provider):
             stop_reason = stop_reason_of(
                 access, answer, timed_out=agent.timed_out, ending=agent.ending, log=self._log(agent)
             )
+            if stop_reason != "context_full":  # Then it was our refusal that ended the agent.
+                note_agents_end(agent)
             if config.verify is None:
                 return Outcome([], stop_reason, info)
             verdict = await self._verify(config.verify, workspace, task, config.verify.timeout)
+        note_verifiers_end(verdict)
         return Outcome([], stop_reason, {**info, "verify": self._summary(verdict)}, self._score(verdict))
 
     async def check(self) -> str:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+from rollouts.crashes import note_crash
 from rollouts.redaction import shortened
 
 WINDOW = 32
@@ -21,6 +22,7 @@ class ExceptionWatch:
         self._raised.append(False)
 
     async def step_raised(self, message: str) -> None:
+        note_crash("environment", "exception", message)
         self._raised.append(True)
         if not self._warned and sum(self._raised) >= NEARLY_ALL:
             self._warned = True

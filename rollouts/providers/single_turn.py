@@ -1,7 +1,7 @@
 """One prompt, one reply."""
 
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Literal
+from typing import ClassVar, Literal
 
 from rollouts.policy import Policy
 from rollouts.prompts.templates import offered_tools
@@ -13,6 +13,7 @@ class SingleTurnConfig(ProviderSettings):
     """The model answers the prompt once."""
 
     kind: Literal["single_turn"] = "single_turn"
+    descriptors_per_rollout: ClassVar[int] = 0
 
     def open(self, resources: Resources) -> AbstractAsyncContextManager[Provider]:
         return nullcontext(SingleTurn())

@@ -39,23 +39,24 @@ class Host:
         opening = _call_with_task(self._owner.reset, task) if hasattr(self._owner, "reset") else None
         return opening if isinstance(opening, str) else ""
 
-    def call(self, name: str, arguments: dict[str, Any], limit: int) -> str:
-        """The tool's result as text. The model's mistakes come back as text too, so it can learn from them."""
+    def call(self, name: str, arguments: dict[str, Any], limit: int) -> tuple[str, str | None]:
+        """The tool's result as text, and what it raised. Mistakes come back as text too, for the model to learn."""
         if name not in self._tools:
-            return f"Error: there is no tool named '{name}'. The tools are: {', '.join(self._tools)}."
+            return f"Error: there is no tool named '{name}'. The tools are: {', '.join(self._tools)}.", None
         try:
             checked = self._arguments[name].model_validate(arguments)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-            return f"Error: {'; '.join(problems)}"
-        fields = type(checked).model_fields
+            return f"Error: {'; '.join(problems)}", None
+        raised, fields = None, type(checked).model_fields
         values = {str(fields[field].alias): value for field, value in checked}
         try:
             result = awaited(getattr(self._owner, name)(**values))
             text = result if isinstance(result, str) else json.dumps(json_values(result), ensure_ascii=False)
         except Exception as error:
-            text = f"Error: {type(error).__name__}: {error}"
-        return text[: limit + 1]  # Enough for the caller to see that it is too long.
+            raised = type(error).__name__
+            text = f"Error: {raised}: {error}"
+        return text[: limit + 1], raised  # Enough for the caller to see that it is too long.
 
     def finish(self) -> dict[str, Any]:
         """The instance's public attributes and properties, for rewards to read."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rollouts.crashes import note_crash
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.tool_loop import ToolResult, converse
@@ -87,9 +88,12 @@ class Tools(Provider):
         async with self._program.process() as process:
 
             async def run(call: ToolCall) -> ToolResult:
-                return ToolResult(
-                    await process.ask("call", name=call.name, arguments=call.arguments, limit=limit)
+                text, raised = await process.ask(
+                    "call", name=call.name, arguments=call.arguments, limit=limit
                 )
+                if raised:
+                    note_crash(f"tool {call.name}", raised, text.removeprefix("Error: "))
+                return ToolResult(text)
 
             messages = list(task.messages)
             if opening := await process.ask("start", task=task.row):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rollouts.crashes import COMMON_SHARE, crash_counts
 from rollouts.types import Rollout
 from trainer.config import RunConfig
 from trainer.store.base import StepRecord
@@ -55,6 +56,7 @@ class EarlyStopping:
         streak.groups += len(record.groups) + len(record.replaced)
         streak.rewards |= rewards
         streak.causes = dict(Counter(streak.causes) + causes(rollouts))
+        streak.crashes = dict(Counter(streak.crashes) + crash_counts(rollouts))
         streak.only_flat &= len(record.flat) == len(record.groups)
 
     def verdict(self, *, at_end: bool = False) -> EarlyStop | None:
@@ -77,6 +79,10 @@ class EarlyStopping:
                 "No token was left to train: see drop_truncated, max_trace_tokens and the rollouts' errors."
             )
         flat = f"The last {self.streak.groups} groups were all flat"
+        for cause, count in Counter(self.streak.crashes).most_common(1):
+            share = count / (self.streak.groups * self._config.group_size)
+            if share >= COMMON_SHARE and min(self.streak.rewards) == self._lowest:
+                return EarlyStop(f"{flat}, and {share:.0%} of their rollouts had this crash: {cause}.")
         if len(self.streak.rewards) > 1:
             return EarlyStop(
                 f"{flat}: the reward differs between tasks, but never between the rollouts of one. Each task is "

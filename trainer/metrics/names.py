@@ -17,6 +17,7 @@ STEP_METRICS = {
     "reward_std": Metric("Reward spread", "The standard deviation within a group, averaged over groups."),
     "components": Metric("Reward components", "Each reward function's mean, unweighted.", series=True),
     "component_errors": Metric("Reward errors", "Rollouts on which a reward failed.", "count", True),
+    "crashes": Metric("Crashes", "Rollouts whose agent, verifier or tool crashed, by cause.", "count", True),
     "logged": Metric("Logged by rewards", "Means of what rewards passed to `log_metric`.", series=True),
     "flat_share": Metric("Flat groups", "The share of groups with zero reward variance.", "share"),
     "groups_replaced": Metric("Groups replaced", "Flat groups that dynamic sampling replaced.", "count"),

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rollouts.crashes import MAX_CAUSES, crash_counts
 from rollouts.traces import traces
 from rollouts.types import Group, Rollout
 from trainer.algorithm.advantages import is_flat, spread
@@ -37,6 +38,7 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
         "retries": sum(rollout.retries for rollout in rollouts),
         "components": {name: mean(values) for name, values in components.items()},
         "component_errors": dict(errors),
+        "crashes": dict(crash_counts(rollouts).most_common(MAX_CAUSES)),
         "logged": {name: mean(values) for name, values in logged.items()},
         "length_mean": mean(rollout.output_tokens for rollout in rollouts),
         "length_max": max(rollout.output_tokens for rollout in rollouts),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from rollouts.crashes import COMMON_SHARE, MAX_CAUSES, crash_counts
 from rollouts.types import Group, Rollout
 from trainer.algorithm.advantages import is_flat, spread
 from trainer.config import RunConfig
@@ -35,11 +36,14 @@ def check_environment(groups: Sequence[Group], tasks: int, held_out: int) -> Che
     elif retries:
         problem = f"Faults made it play rollouts again {counted(retries, 'time')}."
         findings.append(Problem("warning", problem, "Check its server, or lower its `max_concurrency`."))
+    findings += _crashes(rollouts)
     summary = f"It starts, with {counted(tasks, 'task')} to train on and {held_out or 'none'} held out."
     return judged("environment", summary, findings, tasks=tasks, held_out_tasks=held_out, retries=retries)
 
 
-def check_rewards(config: RunConfig, groups: Sequence[Group], names: Sequence[str]) -> Check:
+def check_rewards(
+    config: RunConfig, groups: Sequence[Group], names: Sequence[str], probed: Sequence[Problem] = ()
+) -> Check:
     played = [each for group in groups for each in group.rollouts if not _is_faulty(each)]
     if not played:
         return Check("rewards", "skipped", "No rollout was played to its end.")
@@ -51,7 +55,11 @@ def check_rewards(config: RunConfig, groups: Sequence[Group], names: Sequence[st
     if not config.loss.needs_rewards:
         summary = f"The loss {config.loss.name} needs no rewards, so they are only watched."
     else:
-        findings += [*_unscored(played), *_flatness(scored, flat, len(groups))]
+        findings += [
+            *_unscored(played),
+            *([] if _crashes(played) else _flatness(scored, flat, len(groups))),
+            *probed,
+        ]
         summary = summary if scored else "No rollout could be scored."
     return judged(
         "rewards",
@@ -70,6 +78,20 @@ def check_rewards(config: RunConfig, groups: Sequence[Group], names: Sequence[st
 
 def _is_faulty(rollout: Rollout) -> bool:
     return rollout.stop_reason in ("error", "timeout")
+
+
+def _crashes(rollouts: list[Rollout]) -> list[Problem]:
+    """Only warnings, since a model's own mistakes make tools and verifiers raise too."""
+    return [
+        Problem(
+            "warning",
+            f"{count} of {counted(len(rollouts), 'rollout')} had this crash, and were scored all the same: {cause}.",
+            "Unless the model's own mistake is the cause, mend it first. The rewards say little until then.",
+            next(each.crashes[cause] for each in rollouts if cause in each.crashes),
+        )
+        for cause, count in crash_counts(rollouts).most_common(MAX_CAUSES)
+        if count >= COMMON_SHARE * len(rollouts)
+    ]
 
 
 def _unscored(played: list[Rollout]) -> list[Problem]:

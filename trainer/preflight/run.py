@@ -27,6 +27,7 @@ from rollouts.modeling.loading import context_length_of
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider
 from rollouts.redaction import Redactor
+from rollouts.rewards.probes import probe_rewards
 from rollouts.rewards.scorer import open_scorer
 from rollouts.types import Group, Outcome, Task
 from trainer.algorithm.batch import Sample
@@ -45,7 +46,7 @@ from trainer.preflight.costs import (
     plan_here,
 )
 from trainer.preflight.groups import check_environment, check_rewards
-from trainer.preflight.report import TITLES, Check, counted, failure, judged
+from trainer.preflight.report import TITLES, Check, Problem, counted, failure, judged
 from trainer.preflight.short_run import STEPS, trial_of
 from trainer.preflight.template import check_template, dataset_prompts
 from trainer.preflight.tools import check_tools
@@ -127,6 +128,7 @@ class _Trial:
         self._store = _Progress(STEPS * self._trial.groups_per_step, show)
         self._redactors = [Redactor(source.secrets) for source in sources]
         self._failed: dict[str, Check] = {}
+        self._probed: list[Problem] = []
 
     async def run(self) -> list[Check]:
         store, chat = self._store, None
@@ -144,6 +146,8 @@ class _Trial:
             async with self._checking("template"):
                 await self._check_datasets(chat, context)
         if not any(check.verdict == "failed" for check in store.checks.values()):
+            async with self._checking("rewards"):
+                await self._probe_rewards()
             async with self._checking("environment"), AsyncExitStack() as stack:
                 await self._train(stack)
         first = next((TITLES[name] for name, each in store.checks.items() if each.verdict == "failed"), None)
@@ -188,6 +192,19 @@ class _Trial:
             async with open_scorer(source.spec.rewards, source.secrets):
                 pass
 
+    async def _probe_rewards(self) -> None:
+        """Of single turns only: a made-up reply lacks what an agent's rewards read."""
+        await self._store.set_phase("Probing the rewards")
+        for source in self._sources:
+            if (
+                source.tasks
+                and source.spec.provider.kind == "single_turn"
+                and self._config.loss.needs_rewards
+            ):
+                report = await probe_rewards(source.spec, source.tasks, source.secrets)
+                advice = f"Try the rewards of '{source.name}' on the reward bench."
+                self._probed += [Problem("warning", each, advice) for each in report.warnings]
+
     async def _check_datasets(self, chat: ChatFormat, context: int) -> None:
         """A first look at the template, before any weights are loaded."""
         prompts = []
@@ -230,7 +247,7 @@ class _Trial:
         found = [
             check_environment(store.groups, tasks, sum(held_out)),
             check_template(self._config, sampler.chat, context, prompts, episodes),
-            check_rewards(self._config, store.groups, names),
+            check_rewards(self._config, store.groups, names, self._probed),
         ]
         if any(episodes):
             found.append(await check_tools(sampler.chat, episodes))

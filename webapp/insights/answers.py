@@ -54,7 +54,7 @@ def answers_of(run: Run, findings: Sequence[Finding]) -> Answers:
     return Answers(
         moving(run, window.recent),
         learning(window, first_and_latest_evaluation(run), doubts[Finding.Question.LEARNING]),
-        correct(window, doubts[Finding.Question.CORRECT]),
+        _nothing_scored(run, window) or correct(window, doubts[Finding.Question.CORRECT]),
     )
 
 
@@ -160,6 +160,16 @@ def correct(window: rules.Window, doubts: Sequence[str]) -> Answer:
     if len(window.steps) < rules.FEWEST_STEPS:
         return Answer("neutral", "Nothing amiss so far", "Most checks need five steps.", facts)
     return Answer("good", "Nothing amiss", "No check of logprobs, rollouts or rewards has a finding.", facts)
+
+
+def _nothing_scored(run: Run, window: rules.Window) -> Answer | None:
+    if not window.is_rewarded or rules.unscored_share(window.recent) < 1:
+        return None
+    error = run.rollouts.filter(reward=None).order_by("id").values_list("error", flat=True).last()
+    cause = first_line(error or "Every reward component returned None.")
+    return Answer(
+        "bad", "No", f"No rollout has a reward. The latest cause: {cause}", correct(window, []).facts
+    )
 
 
 def _sentences(titles: Sequence[str]) -> str:

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
+from rollouts.crashes import COMMON_SHARE, MAX_CAUSE_CHARS
 from webapp.insights.trends import Record, between_evaluations, between_steps, values_of
 
 STRETCH = 20
 """Steps that are averaged before anything is said of them."""
-FEWEST_STEPS = 5
+FEWEST_STEPS, FEWEST_ROLLOUTS = 5, 8
 TRUNCATED_SHARE = 0.3
 UNSCORED_SHARE = 0.2
 COLLAPSED_NATS, COLLAPSED_RATIO = 0.1, 0.2
@@ -66,8 +67,8 @@ def truncated_share(steps: Sequence[Record]) -> float:
 
 def flat_groups(window: Window) -> Iterator[Symptom]:
     shares = values_of(window.recent, "flat_share")
-    # A group without rewards is flat too, but then the cause is another finding's.
-    if len(shares) < FEWEST_STEPS or unscored_share(window.recent) >= 0.5:
+    # A group that crashed or has no rewards is flat too, but then the cause is another finding's.
+    if len(shares) < FEWEST_STEPS or unscored_share(window.recent) >= 0.5 or any(crashes(window)):
         return
     share, groups = fmean(shares), len(shares) * window.groups_per_step
     if share >= max(0.75, 0.6 + 1.5 / math.sqrt(groups)):
@@ -120,6 +121,26 @@ def many_unscored(window: Window) -> Iterator[Symptom]:
         "score for it instead: an unscored reply is never discouraged.",
         {"unscored_share": share, "rollouts": rollouts},
     )
+
+
+def crashes(window: Window) -> Iterator[Symptom]:
+    rollouts, counts = sum(values_of(window.recent, "rollouts")), Counter[str]()
+    for step in window.recent:
+        counts.update(step.get("crashes") or {})
+    for cause, count in counts.most_common(3) if rollouts >= FEWEST_ROLLOUTS else ():
+        if (share := count / rollouts) >= COMMON_SHARE:
+            yield Symptom(
+                "crashes",
+                "correct",
+                "crashes",
+                f"Many rollouts crash with '{cause}'",
+                f"In {_span(window.recent)}, {share:.0%} of {rollouts:,.0f} rollouts had this crash: {cause}. "
+                "They were scored all the same, so their rewards may say nothing about the model.",
+                f"Search the rollouts for `{cause}` to read the message. Unless the model's own mistake is the "
+                "cause, mend the environment and fork the run.",
+                {"crashed_share": share, "rollouts": rollouts},
+                subject=cause[:MAX_CAUSE_CHARS],  # A secret's name may have lengthened it.
+            )
 
 
 def entropy_collapse(window: Window) -> Iterator[Symptom]:
@@ -214,6 +235,7 @@ STEP_RULES: tuple[Callable[[Window], Iterator[Symptom]], ...] = (
     flat_groups,
     truncation,
     many_unscored,
+    crashes,
     entropy_collapse,
     logprob_gap,
     watched_reward_falls,

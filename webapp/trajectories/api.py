@@ -12,6 +12,7 @@ from rest_framework.decorators import action
 from rest_framework.pagination import Cursor
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.serializers import Serializer
 
 from rollouts.errors import InvalidInput
 from rollouts.traces import traces
@@ -96,7 +97,7 @@ class Rollouts(mixins.ListModelMixin, Records):
     @action(detail=True)
     def tokens(self, request: Request, pk: int) -> Response:
         """One of its traces, token by token."""
-        rollout, number = self.get_object(), validated(TraceOptions, request.query_params.dict())["trace"]
+        rollout, number = self.get_object(), _options(TraceOptions, request)["trace"]
         calls = calls_of(rollout)
         chains = sorted(traces(calls)) or [[]]
         if number > len(chains):
@@ -128,7 +129,7 @@ class RunCurve(SearchView):
     @extend_schema(parameters=[CurveOptions], responses=shapes.SearchCurveSerializer, filters=True)
     def get(self, request: Request, pk: int) -> Response:
         """A search as a curve over the run. Filters on steps, `split` and `group` are ignored."""
-        seconds = validated(CurveOptions, request.query_params.dict())["seconds"]
+        seconds = _options(CurveOptions, request)["seconds"]
         return Response(curve.curve_of(get_object_or_404(Run, pk=pk), request.query_params, seconds))
 
 
@@ -141,7 +142,7 @@ class RunExport(SearchView):
     def get(self, request: Request, pk: int | None = None) -> StreamingHttpResponse:
         """Every match of a search as a file, oldest first."""
         run = None if pk is None else get_object_or_404(Run.objects.only("id"), pk=pk).pk
-        options = validated(ExportOptions, request.query_params.dict())
+        options = _options(ExportOptions, request)
         name = f"run-{run}-rollouts" if run else "rollouts"
         return export_response(
             Search(request.query_params, run), name, options["format"], calls=options["calls"]
@@ -178,3 +179,9 @@ class GroupDetail(generics.RetrieveAPIView[Group]):
 
     queryset = GROUPS.prefetch_related(Prefetch("rollouts", ROLLOUTS.order_by("index")))
     serializer_class = shapes.GroupDetailSerializer
+
+
+def _options(serializer: type[Serializer[Any]], request: Request) -> dict[str, Any]:
+    """Only its own parameters are read, so that one which nothing takes is warned of."""
+    query = request.query_params
+    return validated(serializer, {name: query[name] for name in serializer().fields if name in query})

@@ -78,6 +78,9 @@ class Rollout(models.Model):
     completion = SafeTextField(blank=True, help_text="The last reply's text.")
     messages = ExactJSONField(help_text="The conversation as the provider ended it.")
     info = ExactJSONField()
+    crashes = ExactJSONField(
+        default=dict, blank=True, help_text="Of its agent, verifier or tools: a message by cause."
+    )
     tools = ArrayField(SafeTextField(), default=list, blank=True, help_text="The tools that it called.")
     output_tokens = models.PositiveIntegerField()
     seconds = models.FloatField()

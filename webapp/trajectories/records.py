@@ -22,6 +22,7 @@ SAME_IN_ROLLOUT = (
     "info",
     "seconds",
     "retries",
+    "crashes",
 )
 """The fields that a rollout and its row hold alike."""
 

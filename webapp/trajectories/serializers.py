@@ -11,7 +11,7 @@ MESSAGES = {"type": "array", "items": {"type": "object"}}
 ROLLOUTS = Rollout.objects.select_related("group__evaluation", "group__environment__revision").defer(
     "group__evaluation__metrics", "group__environment__revision__spec"
 )
-ONLY_IN_DETAIL = ["completion", "error", "scores", "messages", "info"]
+ONLY_IN_DETAIL = ["completion", "error", "scores", "messages", "info", "crashes"]
 
 
 def _per_token(kind: str, meaning: str) -> serializers.JSONField:
@@ -62,6 +62,7 @@ class RolloutTextSerializer(RolloutSerializer):
     scores = json_field({"type": "object"}, help_text="By component: `value`, `error`, `notes`, `metrics`.")
     messages = json_field(MESSAGES, help_text="The conversation as the provider ended it.")
     info = json_field({"type": "object"}, help_text="What the provider passed on to rewards.")
+    crashes = json_field({"type": "object"}, help_text="Of its agent, verifier or tools: a message by cause.")
 
     class Meta(RolloutSerializer.Meta):
         fields = [*RolloutSerializer.Meta.fields, *ONLY_IN_DETAIL]

@@ -35,4 +35,5 @@ def written_by(rollout: types.Rollout) -> Written:
     last = (turns[-1].thinking, turns[-1].text) if turns else ()
     parts = [part for part in parts if not (part in last and part in rollout.completion)]
     parts += [rollout.completion, rollout.error or ""]
+    parts += [f"{cause}\n{message}" for cause, message in rollout.crashes.items()]
     return Written(folded("\n".join(filter(None, parts))), sorted(tools - {""}))

@@ -105,6 +105,7 @@ def rollout_detail(request: HttpRequest, pk: int) -> HttpResponse:
         "scores": [
             {**score, "name": name, "weight": weights.get(name)} for name, score in rollout.scores.items()
         ],
+        "crashes": list(rollout.crashes.items()),
         "siblings": BRIEFLY.filter(group=group),
         "traces": traces,
         "tree": tree_of(traces),

@@ -12,6 +12,7 @@ from rollouts.providers.single_turn import SingleTurn
 from rollouts.schema import parse
 from rollouts.types import Call, Reply, ToolCall
 from tests.rollouts.chat.test_templates import TOOLS
+from tests.support.agents import agent
 from tests.support.chat_templates import CALLS, templated
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.real_shapes import real_config
@@ -236,3 +237,16 @@ def test_a_float32_server_is_not_advised_under_lora(lora):
     check = check_logprobs(parse(RunConfig, {"model": "m", "lora": lora}), [0.1], is_vllm=True, bfloat16=True)
     assert "`engine.kind: torch`" in str(check.findings)
     assert ("engine.vllm.dtype: float32" in str(check.findings)) == (lora is None)
+
+
+async def test_a_verifier_that_always_raises_is_named_and_the_tasks_are_not_blamed(examine):
+    verify = {"command": ["python", "-c", "{}['answer']"]}
+    checks = await examine(environment(provider=agent("chat('hi')", verify=verify), rewards=[]), group_size=2)
+    [finding] = checks["environment"].findings
+    assert "8 of 8 rollouts" in finding.problem and "verifier: KeyError" in finding.problem
+    assert finding.detail == "KeyError: 'answer'" and "easier" not in str(checks["rewards"].findings)
+
+
+async def test_the_reward_probes_are_run(examine):
+    checks = await examine(environment("def reward(completion): return 1 / (1 + len(completion))"))
+    assert any(each.problem.startswith("An empty reply") for each in checks["rewards"].findings)

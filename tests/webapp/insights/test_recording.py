@@ -10,6 +10,7 @@ from tests.support.metrics import noisy_step
 from tests.support.records import make_environment
 from trainer.algorithm.advantages import is_flat
 from trainer.algorithm.batch import make_batch
+from trainer.metrics.summaries import rollout_metrics
 from trainer.store.base import EvalRecord, StepRecord
 from webapp.execution.postgres.rollback import supersede_after
 from webapp.execution.postgres.store import PostgresStore
@@ -142,7 +143,7 @@ def test_the_ledger_balances_whatever_happens(owner):
             assert (ledger.begun, ledger.unaccounted) == (driver.begun, 0), (seed, action)
         met |= checked_fates(driver.run)
         driver.restart()
-        supersede_after(Run.objects.get(pk=driver.run.pk), driver.step // 2)
+        supersede_after(Run.objects.get(pk=driver.run.pk), driver.step // 2, reuse=True)
         met |= checked_fates(driver.run)
     assert met == {entry.fate for entry in ledger.entries}
 
@@ -223,3 +224,36 @@ def test_a_straggler_and_an_overdue_step_are_named(browser, owner):
     Run.objects.update(attempt_started_at=long_ago)
     moving = browser.get(f"/api/v1/runs/{driver.run.pk}/health/").json()["moving"]
     assert moving["verdict"] == "This step is overdue" and "waits for a slow group" in moving["text"]
+
+
+def stepped(owner, **fields):
+    """A run whose one step has these rollouts alone."""
+    driver = Driver(owner)
+    groups = [
+        Group(0, [Rollout([Call([1], [2], [-1.0], [0])], **fields) for _ in range(4)], ticket.group)
+        for ticket in driver.call("admit", 2, 0)
+    ]
+    for group in groups:
+        driver.call("finish", group)
+    loaded = driver.call("load", [group.id for group in groups])
+    metrics = rollout_metrics([each for group in loaded for each in group.rollouts])
+    driver.call("record_step", StepRecord(1, loaded, {group.id for group in loaded}, [], metrics))
+    return driver.run.pk
+
+
+def test_a_crash_is_a_metric_and_a_finding_and_can_be_searched_for(api, browser, owner):
+    run = stepped(owner, reward=0.0, crashes={"verifier: KeyError": "KeyError: '<answer>'"})
+    assert api.results(f"runs/{run}/metrics/")[0]["crashes"] == {"verifier: KeyError": 8}
+    [finding] = api.results(f"runs/{run}/findings/")
+    assert "100% of 8 rollouts had this crash: verifier: KeyError" in finding["text"]
+    found = api.results(f"runs/{run}/rollouts/", text="verifier: KeyError")
+    assert len(found) == 8 and list(api.get(f"rollouts/{found[0]['id']}/").json()["crashes"]) == [
+        "verifier: KeyError"
+    ]
+    assert "KeyError: &#x27;&lt;answer&gt;&#x27;" in browser.get(f"/rollouts/{found[0]['id']}/").text
+
+
+def test_a_run_that_scores_nothing_is_not_correct_from_its_first_step(api, owner):
+    run = stepped(owner, error="Reward 'own' failed. KeyError: 'label'")
+    answer = api.get(f"runs/{run}/health/").json()["correct"]
+    assert (answer["tone"], answer["verdict"]) == ("bad", "No") and "KeyError: 'label'" in answer["text"]

@@ -45,6 +45,10 @@ def test_a_healthy_noisy_run_has_no_finding_at_any_step(seed):
         ("truncation", lambda step, rng: {"stop_reasons": {"length": 0.2, "context_full": 0.2}}),
         ("unscored", lambda step, rng: {"unscored": 10}),
         ("unscored", lambda step, rng: {"unscored": 32, "flat_share": 1, "reward_mean": None}),
+        (
+            "crashes",
+            lambda step, rng: {"crashes": {"verifier: KeyError": 32, "agent: OSError": 2}, "flat_share": 1},
+        ),
         ("entropy_collapse", lambda step, rng: {"entropy": 1.5 * 0.8**step}),
         ("logprob_gap", lambda step, rng: {"logprob_gap": 1.2}),
         ("watched_reward_falls", hacked),

@@ -30,7 +30,7 @@ class Bound(django_filters.Filter):
 
 
 class RolloutFilters(django_filters.FilterSet):
-    text = _term("Is in what the model wrote, or in the rollout's error. Case is ignored.")
+    text = _term("Is in what the model wrote, or in the rollout's error or crashes. Case is ignored.")
     pattern = _term("A regular expression that matches there. Case is ignored.")
     conversation = _term("Is anywhere in the scored conversation, prompts and tool results included.")
     tool = django_filters.CharFilter(
