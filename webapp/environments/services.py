@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError, InvalidInput
@@ -23,8 +23,6 @@ from webapp.projects.services import usual_project
 from webapp.run_files.secrets import MAX_SECRETS, checked_secrets
 from webapp.tables import read_table
 from webapp.workers.scheduler import queue_job
-
-ROWS_PER_INSERT = 2000
 
 
 def create_dataset(
@@ -55,9 +53,12 @@ def saved_with_rows(dataset: Dataset, rows: Sequence[Row]) -> Dataset:
     dataset.row_count = len(rows)
     dataset.save()
     audit.note("create", dataset)
-    for start in range(0, len(rows), ROWS_PER_INSERT):
-        numbered = enumerate(rows[start : start + ROWS_PER_INSERT], start)
-        Task.objects.bulk_create(Task(dataset=dataset, index=index, data=row) for index, row in numbered)
+    stored = Task._meta.get_field("data").get_prep_value
+    # COPY streams, where an INSERT of wide rows would be held several times over on both sides.
+    statement = f"COPY {Task._meta.db_table} (dataset_id, index, data) FROM STDIN"
+    with connection.wrap_database_errors, connection.cursor() as cursor, cursor.copy(statement) as copy:
+        for index, row in enumerate(rows):
+            copy.write_row((dataset.pk, index, stored(row)))
     fingerprints(dataset, asked_columns(dataset.columns), rows)  # Now, so that its page need not wait.
     return dataset
 

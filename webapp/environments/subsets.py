@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from rollouts.errors import InvalidInput
 from webapp.accounts.models import User
 from webapp.environments.duplicates import Duplicates
-from webapp.environments.fingerprints import asked_columns, fingerprints
+from webapp.environments.fingerprints import fingerprints
 from webapp.environments.models import Dataset, Task
+from webapp.environments.split_columns import split_columns
 from webapp.errors import MAX_NAME_LENGTH, Conflict
 from webapp.projects import audit
 
@@ -26,7 +27,7 @@ def split_dataset(
             f"Give a share below 1, or a whole number of rows, that leaves some of the {dataset.row_count:,}."
         )
         raise InvalidInput({"size": problem})
-    columns = columns or asked_columns(dataset.columns)
+    columns = columns or split_columns(dataset)
     is_held_out = choose_held_out(fingerprints(dataset, columns), int(wanted), seed)
     if is_held_out.all():
         problem = (

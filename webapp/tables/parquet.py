@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rollouts.chat.json_values import read_json
 from rollouts.prompts.templates import TOOLS_COLUMN
 from webapp.tables.table import (
     MAX_BYTES,
@@ -123,9 +124,23 @@ def _column_values(name: str, array: pa.Array) -> list[Any]:
         if (kind := _without_nanoseconds(array.type)) != array.type:
             array = array.cast(kind, safe=False)
         values = [_json_value(value) for value in array.to_pylist(maps_as_pydicts="strict")]
-        return [_without_nulls(value) for value in values] if name == TOOLS_COLUMN else values
+        values = [_without_nulls(value) for value in values] if name == TOOLS_COLUMN else values
+        if name.casefold() in (TOOLS_COLUMN, "messages"):
+            return [_with_json_read(value, array.type) for value in values]
+        return values
     except (ValueError, OverflowError, KeyError, TypeError) as error:
         raise invalid(f"column {quoted(name)}: a value cannot be read: {error}") from None
+
+
+def _with_json_read(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores objects whose keys differ, such as tools' schemas, in Arrow's JSON type."""
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return read_json(value)
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _with_json_read(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_read(item, kind.value_type) for item in value]
+    return value
 
 
 def _without_nulls(value: Any) -> Any:

@@ -20,7 +20,7 @@ OUT_OF_MEMORY = 3
 def read_parquet_apart(content: bytes) -> Table:
     try:
         ended = subprocess.run(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-P", "-m", __name__],
             input=content,
             capture_output=True,
             timeout=MAX_SECONDS,

@@ -1,5 +1,6 @@
 """Tells the formats apart. Extensions are often wrong, so they only settle what the content leaves open."""
 
+import io
 import re
 from pathlib import PurePath
 from typing import BinaryIO
@@ -45,7 +46,9 @@ def read_table(file: BinaryIO, filename: str, sheet: str = "") -> Table:
         table = read_parquet_apart(content)
     else:
         _refuse_other_formats(content[:4096])
-        table = _read_text(decode(content), PurePath(filename).suffix.lower())
+        text = decode(content)
+        del content  # Or the file would be held three times.
+        table = _read_text(text, PurePath(filename).suffix.lower())
     if not table.rows or not table.columns:
         raise invalid("the file has no rows of data")
     return table
@@ -58,13 +61,12 @@ def _read_bytes(file: BinaryIO) -> bytes:
         if file.tell() - start > MAX_BYTES:
             raise too_many_bytes()
         file.seek(start)
-    chunks, size = [], 0
+    content = io.BytesIO()
     while chunk := file.read(2**22):
-        size += len(chunk)
-        if size > MAX_BYTES:
+        content.write(chunk)
+        if content.tell() > MAX_BYTES:
             raise too_many_bytes()
-        chunks.append(chunk)
-    return b"".join(chunks)
+    return content.getvalue()
 
 
 def _refuse_other_formats(start: bytes) -> None:

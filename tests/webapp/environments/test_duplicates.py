@@ -87,6 +87,21 @@ def test_a_copy_leaves_out_duplicates_or_overlap(api, training, held_out):
     assert api.post(path, {"other": training.pk}).status_code == 409
 
 
+@pytest.mark.parametrize(
+    ("row", "tasks"),
+    [
+        (lambda at: {"review": f"The film number {at % 25} was long.", "sentiment": f"s{at // 25}"}, 25),
+        (lambda at: {"instruction": f"Do thing {at % 2}.", "body": f"Letter {at}", "output": "a" * at}, 100),
+        (lambda at: {"question": f"Why {at % 5}?", "response": f"Because of reason {at}."}, 5),
+    ],
+    ids=["other-labels", "two-instructions", "many-answers"],
+)
+def test_a_split_keeps_a_task_on_one_side_whatever_its_columns_are_called(api, stored, row, tasks):
+    made = api.create(f"datasets/{stored([{'id': at, **row(at)} for at in range(100)]).pk}/split/", size=0.2)
+    training, held_out = (ids_in(api, made[side]["id"]) for side in ("training", "held_out"))
+    assert len(held_out) == 20 and not {at % tasks for at in training} & {at % tasks for at in held_out}
+
+
 def test_a_split_is_seeded_and_keeps_duplicates_together(api, stored):
     dataset = stored([{"id": at, "text": f"task {at % 70}"} for at in range(100)])
 

@@ -172,6 +172,9 @@ def test_bad_input_queues_nothing(api, browser, body):
             None,
             {"hard": "data/hard-00000-of-00001-ab.parquet"},
         ),
+        ("train.csv test.csv metadata.json", None, {"train": "train.csv", "test": "test.csv"}),
+        ("train.csv labels.json stats.parquet", None, {"train": "train.csv"}),
+        ("rows.csv metadata.json", None, {"train": "rows.csv"}),
         ("train.csv train.parquet", None, {"train": "train.parquet"}),
         ("a.csv d/b.csv", {"data_files": "*.csv"}, {"train": "a.csv"}),
         (
@@ -186,3 +189,8 @@ def test_bad_input_queues_nothing(api, browser, body):
 def test_the_hubs_conventions_for_splits(paths, declared, splits):
     found = configs_of(paths.split(), declared and [{"config_name": "default", **declared}])
     assert found == {"default": {split: files.split() for split, files in splits.items()}}
+
+
+def test_json_beside_a_table_of_another_name_is_not_guessed_at():
+    with pytest.raises(CoppiceError, match=r"whether labels\.json or rows\.csv holds the rows"):
+        configs_of(["rows.csv", "labels.json"], None)

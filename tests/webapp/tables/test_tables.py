@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollouts.errors import InvalidInput, TooLarge
+from rollouts.prompts.templates import offered_tools
 from webapp.tables import MAX_BYTES, MAX_ROWS, parquet, read_table
 
 ROWS = [
@@ -376,3 +377,17 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(content, position, 
         assert error.problems["file"]
     else:
         assert json.dumps(table.rows, allow_nan=False) != "[]"
+
+
+@pytest.mark.parametrize("is_list", [True, False])
+def test_tools_of_arrows_json_type_are_offered_as_they_were_written(is_list):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"default": None}}}]
+    texts = pa.array([json.dumps(tools[0] if is_list else tools)], pa.json_())
+    column = pa.ListArray.from_arrays([0, 1], texts) if is_list else texts
+    [row] = read_table(io.BytesIO(as_parquet(pa.table({"tools": column}))), "rows.parquet").rows
+    assert (
+        row["tools"]
+        == offered_tools(row)
+        == offered_tools({"tools": texts.to_pylist() if is_list else tools})
+        == tools
+    )

@@ -14,6 +14,7 @@ DEFAULT_CONFIG, DEFAULT_SPLIT = "default", "train"
 # Where a repository has its rows in several formats, the first of these is read.
 FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx")
 NOT_DATA = {"config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+NOT_DATA |= {"metadata.json"}
 SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
 SPLIT_WORDS = {
     "train": {"train", "training"},
@@ -105,9 +106,23 @@ def _glob(pattern: str) -> re.Pattern[str]:
 
 
 def _by_names(files: Sequence[str]) -> Splits:
-    """Shards name their split, else folders do, else files do, else all is for training."""
-    best = next((kind for kind in FORMATS if any(format_of(file) == kind for file in files)), None)
-    files = [file for file in files if format_of(file) == best]
+    """The first format whose files name splits is read. Where none does, all of the first is for training."""
+    formats = [own for kind in FORMATS if (own := [file for file in files if format_of(file) == kind])]
+    if splits := next(filter(None, map(_named_splits, formats)), None):
+        return splits
+    first, *others = formats or [[]]
+    stems = [{file.partition(".")[0] for file in own} for own in formats]
+    # JSON beside a table of another name may as well be its description.
+    if others and format_of(first[0]) == ".json" and stems[0] != stems[1]:
+        raise CoppiceError(
+            f"It is not clear whether {first[0]} or {others[0][0]} holds the rows, and the dataset's card does not "
+            "say. Download the right one, and upload it."
+        )
+    return {DEFAULT_SPLIT: first}
+
+
+def _named_splits(files: Sequence[str]) -> Splits:
+    """Shards name their split, else folders do, else files do."""
     splits: Splits = {}
     for shard in filter(None, map(SHARD.fullmatch, files)):
         splits.setdefault(shard[1], []).append(shard[0])
@@ -117,4 +132,4 @@ def _by_names(files: Sequence[str]) -> Splits:
             for split, words in SPLIT_WORDS.items()
             if (found := [file for file in files if words.intersection(re.split(r"[-._ /0-9]", part(file)))])
         }
-    return splits or {DEFAULT_SPLIT: list(files)}
+    return splits

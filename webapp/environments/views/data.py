@@ -11,7 +11,6 @@ from django.views.decorators.cache import never_cache
 from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
 from webapp.environments.duplicates import Duplicates, Match
-from webapp.environments.fingerprints import asked_columns
 from webapp.environments.hub.imports import default_import_name, start_hub_import
 from webapp.environments.models import Dataset, Environment, HubImport, PromptPreview
 from webapp.environments.plain_form import PlainForm, checked
@@ -21,6 +20,7 @@ from webapp.environments.serializers import (
     NewSplitSerializer,
     PreviewSettingsSerializer,
 )
+from webapp.environments.split_columns import split_columns
 from webapp.environments.subsets import copy_without, split_dataset
 from webapp.errors import Conflict
 from webapp.jobs.models import Status
@@ -86,7 +86,7 @@ def split(request: HttpRequest, pk: int) -> HttpResponse:
             held_out = dataset.row_count - training.row_count
             messages.success(request, f"Made two datasets: this one to train on, and {held_out:,} held out.")
             return redirect("pages:dataset", training.pk)
-    context = {"dataset": dataset, "form": form, "columns": columns or asked_columns(dataset.columns)}
+    context = {"dataset": dataset, "form": form, "columns": columns or split_columns(dataset)}
     return render_page(request, "datasets/split.html", context, status=form.status)
 
 
