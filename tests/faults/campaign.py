@@ -5,10 +5,11 @@ The seed fixes the faults, their order and their delays. It cannot fix where the
 
 import contextlib
 import random
+import shutil
 import time
 from dataclasses import dataclass
 
-from tests.faults.kinds import KINDS
+from tests.faults.kinds import KINDS, NEED_A_PERSON
 from tests.faults.stack import Stack
 from tests.faults.victim import REWARD, STEPS, Missed, Victim
 
@@ -39,7 +40,9 @@ def deal(count, seed, kinds):
 def campaign(stack, model, kinds, seed):
     """Yields each fault once its run has ended and passed its checks."""
     chance, waiting, misses = random.Random(seed), list(kinds), 0
-    environment = stack.create_environment(rewards=[{"kind": "python", "name": "vowels", "code": REWARD}])
+    rewards = [{"kind": "python", "name": "vowels", "code": REWARD}, stack.judge.reward]
+    environment = stack.create_environment(rewards=rewards)
+    model = shutil.copytree(model, stack.home.parent / "base")  # A fault changes it.
     while waiting:
         hand, blows = waiting[:FAULTS_PER_RUN], []
         separate = "collector killed" in hand or chance.random() < 0.2
@@ -76,5 +79,5 @@ def _strike(run, kind, chance):
     with contextlib.suppress(Missed):
         run.wait_for_steps(3)  # More than the groups that were ready could feed.
     return Blow(
-        kind, run.id, kind == "disk filled", run.state.attempt - before.attempt, time.monotonic() - began
+        kind, run.id, kind in NEED_A_PERSON, run.state.attempt - before.attempt, time.monotonic() - began
     )

@@ -5,6 +5,7 @@ import errno
 import functools
 import os
 import resource
+import shutil
 import signal
 import time
 
@@ -14,7 +15,7 @@ import redis
 from celery import Celery
 
 from tests.faults.stack import DISK_MEGABYTES, PATIENCE_SECONDS
-from tests.faults.victim import Missed
+from tests.faults.victim import STEPS, Missed
 from tests.support.waiting import is_alive, wait_until
 
 
@@ -141,7 +142,7 @@ def deliver_twice(run, _):
 
 
 def fill_disk(run, _):
-    """The one fault that must fail the run, since only a person can make room."""
+    """It must fail the run, since only a person can make room."""
     stack, ballast = run.stack, run.stack.disk / "ballast"
 
     def has_failed():
@@ -164,6 +165,76 @@ def fill_disk(run, _):
     stack.post(f"runs/{run.id}/resume/")
 
 
+def damage_checkpoint(run, chance):
+    """The newest is cut short, has a bit turned, or is deleted."""
+    stack = run.stack
+
+    def resumable():
+        newest = [stack.disk / str(run.id) / each for each in run.checkpoints()][:2]
+        return sum((each / "optimizer.pt").exists() for each in newest) == 2
+
+    run.wait(resumable, "two checkpoints")
+    run.wait_for_steps(1)  # So it is not in the middle of resuming from the newest.
+    stack.send([learner := run.learner()], psutil.Process.suspend)
+    path, step = next(iter(run.checkpoints().items()))
+    if step == STEPS:
+        stack.send([learner], psutil.Process.resume)
+        raise Missed
+    file = stack.disk / str(run.id) / path / chance.choice(["model.safetensors", "optimizer.pt"])
+    match chance.randrange(3):
+        case 0:
+            os.truncate(file, file.stat().st_size // 2)
+        case 1:
+            _turn_a_bit(file)
+        case _:
+            shutil.rmtree(file.parent)
+    stack.kill([learner])
+    # Unless a newer one was being recorded at that very moment.
+    run.wait(lambda: next(iter(run.checkpoints())) != path, "another checkpoint to take its place")
+    if next(iter(run.checkpoints().values())) <= step:
+        assert f"step {step} cannot be resumed" in str(stack.get(f"runs/{run.id}/")["notices"])
+
+
+def change_base(run, _):
+    """It must fail the run, since only a person has the original."""
+    run.wait(run.checkpoints, "a checkpoint")
+    learner, weights = run.learner(), run.model / "model.safetensors"
+    _turn_a_bit(weights)
+    try:
+        run.stack.kill([learner])
+        run.wait(lambda: run.state.status == "failed", "it to fail")
+    finally:
+        _turn_a_bit(weights)
+    assert "has changed since step" in run.state.error, f"It does not name the cause: {run.state.error}"
+    run.stack.post(f"runs/{run.id}/resume/")
+
+
+def kill_reward_server(run, _):
+    def servers():
+        return run.stack.alive("rollouts.sandbox.server")
+
+    run.stack.kill(run.wait(servers, "a reward's process"))
+    run.wait(servers, "another in its place")
+
+
+def limit_judge(run, _):
+    """For longer than the retries of a request that is told no time would last."""
+    judge, before = run.stack.judge, run.stack.judge.refusals
+    judge.limited_until = time.monotonic() + 15
+    run.wait(lambda: judge.refusals > before, "the judge to be asked")
+    run.wait(lambda: time.monotonic() > judge.limited_until, "the limit to pass")
+    run.wait_for_steps(1)
+    assert judge.refusals - before <= 2 * judge.CONCURRENCY, f"It asked {judge.refusals - before} times."
+    lost = "SELECT count(*) FROM trajectories_rollout WHERE run_id = %s AND scores::text LIKE %s"
+    assert run.stack.ask(lost, run.id, "%The judge%") == [(0,)], "The judge's limit cost a rollout its score."
+
+
+def _turn_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[-4] ^= 1
+    file.write_bytes(data)
+
+
 def _worker_and_jobs(run):
     try:
         worker = run.learner().parent()
@@ -181,6 +252,8 @@ OF_JOBS = {
     "task delivered twice": deliver_twice,
     "disk filled": fill_disk,
     "worker terminated": terminate_worker,
+    "checkpoint damaged": damage_checkpoint,
+    "base model changed": change_base,
 }
 OF_SERVICES = {
     "worker killed": kill_worker,
@@ -192,5 +265,8 @@ OF_SERVICES = {
     "Postgres restarted": restart_postgres,
     "broker wiped": wipe_broker,
     "broker and learner killed": kill_broker,
+    "reward server killed": kill_reward_server,
+    "judge rate-limited": limit_judge,
 }
 KINDS = OF_JOBS | OF_SERVICES
+NEED_A_PERSON = ("disk filled", "base model changed")

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import psycopg
 
+from tests.faults.judge import Judge
 from tests.support.instance import COPPICE, Instance
 from tests.support.waiting import is_alive, wait_until
 
@@ -36,7 +37,7 @@ class Stack(Instance):
             TRIPWIRE=str(self.tripwire),
         )
         self.disk, self.has_own_disk = self.home / "runs", False
-        self._seen, self._spare = set(), None
+        self._seen, self._spare, self.judge = set(), None, Judge()
 
     def __enter__(self):
         self.disk.mkdir(parents=True)
@@ -50,6 +51,7 @@ class Stack(Instance):
             self.kill(self.alive() if self.process else [])
             super().discard()
         finally:
+            self.judge.close()
             if self.has_own_disk:
                 subprocess.run(["umount", "--lazy", self.disk], timeout=30)
 

@@ -19,7 +19,7 @@ class Missed(Exception):
 
 class Victim:
     def __init__(self, stack, environment, model, seed, *, separate):
-        self.stack, self.separate = stack, separate
+        self.stack, self.model, self.separate = stack, model, separate
         self.id = stack.launch(
             environment,
             model,
@@ -63,6 +63,11 @@ class Victim:
         goal = self.steps_made + count
         self.wait(lambda: self.steps_made >= goal, f"{count} more steps")
 
+    def checkpoints(self, *, damaged=False):
+        """The step of each, by its path. The newest comes first."""
+        sql = "SELECT relative_path, step FROM runs_checkpoint WHERE run_id = %s AND superseded = %s ORDER BY 2 DESC"
+        return dict(self.stack.ask(sql, self.id, damaged))
+
     def learner(self):
         return self._newest("runs.run")
 
@@ -95,8 +100,9 @@ class Victim:
         [(events, last)] = stack.ask("SELECT count(*), max(seq) FROM runs_event WHERE run_id = %s", self.id)
         assert events == last, "Its events have gaps."
         folder = stack.disk / str(self.id)
-        kept = dict(stack.ask("SELECT relative_path, step FROM runs_checkpoint WHERE run_id = %s", self.id))
+        kept = self.checkpoints()
         stored = {str(each.relative_to(folder)) for each in (folder / "checkpoints").iterdir()}
+        stored -= self.checkpoints(damaged=True).keys()
         assert max(kept.values()) == STEPS and stored == set(kept), f"It lists {kept}, and stores {stored}"
 
     def _check_tasks(self):
