@@ -62,6 +62,7 @@ INSTALLED_APPS = [
 ]
 MIDDLEWARE = [
     "webapp.monitoring.requests.RequestRecorder",
+    "webapp.api.ignored.IgnoredInput",
     "webapp.accounts.headers.SecurityHeaders",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",

@@ -13,6 +13,7 @@ from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Resources
 from rollouts.redaction import Redactor
 from rollouts.rewards.scorer import open_scorer
+from rollouts.runtime.descriptors import spare_descriptors
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ async def open_mixture(
             resources = Resources(gateway, source.secrets, notify)
             scorer = await stack.enter_async_context(open_scorer(source.spec.rewards, source.secrets))
             provider = await stack.enter_async_context(source.spec.provider.open(resources))
-            runner = GroupRunner(source.name, source.spec, provider, scorer, Redactor(source.secrets))
+            spec = await _within_descriptors(source, spare_descriptors() // len(sources), notify)
+            runner = GroupRunner(source.name, spec, provider, scorer, Redactor(source.secrets))
             tasks, held_out = source.tasks, source.held_out
             if tasks is None:
                 tasks = await _discovered(source, runner, held_out=False)
@@ -87,8 +89,24 @@ async def open_mixture(
                 )
             for each in filter(None, (tasks, held_out)):
                 each.check()
+                for warning in each.warnings():
+                    await notify(warning)
             members.append(Member(source.name, source.weight, runner, tasks, held_out))
         yield Mixture(members)
+
+
+async def _within_descriptors(
+    source: Source, spare: int, notify: Callable[[str], Awaitable[None]]
+) -> EnvironmentSpec:
+    spec, each = source.spec, source.spec.provider.descriptors_per_rollout
+    if spec.max_concurrency * each <= spare:
+        return spec
+    most = max(1, spare // each)
+    await notify(
+        f"'{source.name}' plays at most {most} rollouts at once, and not {spec.max_concurrency}, because of the "
+        "worker's limit on open files. Raise it with `ulimit -n`, or systemd's LimitNOFILE."
+    )
+    return spec.model_copy(update={"max_concurrency": most})
 
 
 async def _discovered(source: Source, runner: GroupRunner, *, held_out: bool) -> Tasks | None:

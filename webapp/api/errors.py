@@ -12,6 +12,7 @@ from rest_framework.views import exception_handler
 from rollouts.errors import InvalidInput, TooLarge
 from webapp.api.body_limit import too_large
 from webapp.errors import Conflict, NeedsCodePermission
+from webapp.monitoring.database import describe_outage
 
 WHOLE_BODY = "body"
 STATUSES = {TooLarge: 413, NeedsCodePermission: 403, InvalidInput: 400}
@@ -30,5 +31,5 @@ def error_response(error: Exception, context: dict[str, Any]) -> Response | None
         case Conflict():
             return Response({"detail": str(error)}, 409)
         case OperationalError():
-            return Response({"detail": "The database does not answer."}, 503)
+            return Response({"detail": describe_outage(error)}, 503)
     return exception_handler(error, context)

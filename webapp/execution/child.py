@@ -11,17 +11,19 @@ from typing import Any
 import django
 
 from webapp.execution import heartbeat, kinds
-from webapp.execution.sessions import kill_session
+from webapp.execution.sessions import kill_session, mark_descendants
 
 CHECKS_A_LEASE = 6
 
 
 def main(model: str, job_id: str, attempt: str) -> int:
+    mark_descendants()
     heartbeat.start()
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "webapp.settings")
     django.setup()
     from django.apps import apps
 
+    from webapp.execution.moved_home import follow_moves
     from webapp.execution.secrets import receive_secrets, redactor_of
     from webapp.execution.supervisor import EXIT_INTERRUPTED
     from webapp.jobs.lease import Lease, LeaseLost
@@ -31,6 +33,7 @@ def main(model: str, job_id: str, attempt: str) -> int:
     lease = Lease(apps.get_model(model), int(job_id), int(attempt))
     threading.Thread(target=_end_when_abandoned, args=[lease], daemon=True).start()
     try:
+        follow_moves()
         return 0 if kinds.module_of(lease.model).perform(lease, secrets) else EXIT_INTERRUPTED
     except Exception as error:
         traceback.print_exc()

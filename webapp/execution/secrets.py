@@ -1,11 +1,7 @@
-"""A job's secrets on their way from the supervisor to the subprocess, and out of what it writes."""
+"""A job's secrets on their way from the supervisor to the subprocess."""
 
 import contextlib
-import io
 import json
-import os
-from collections.abc import Callable
-from pathlib import Path
 from typing import IO
 
 from rollouts.redaction import Redactor
@@ -32,13 +28,3 @@ def send_secrets(secrets: Secrets, pipe: IO[bytes]) -> None:
 
 def receive_secrets(pipe: IO[bytes]) -> Secrets:
     return list(json.loads(pipe.readline()))
-
-
-def write_log(output: int, path: Path, redact: Callable[[str], str]) -> None:
-    """Copies from a pipe until every writer has closed it. Whole lines, so that no secret is cut in two."""
-    with os.fdopen(output, encoding="utf-8", errors="replace", newline="") as lines:
-        with contextlib.suppress(OSError), path.open("w", 1, "utf-8", newline="") as log:
-            for line in lines:
-                log.write(redact(line))
-        while lines.read(io.DEFAULT_BUFFER_SIZE):  # The disk is full, which must not block the job.
-            pass

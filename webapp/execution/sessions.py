@@ -1,23 +1,24 @@
-"""A job's processes. They share a session, but for the learner's ranks, which torch starts in sessions of their own."""
+"""A job's processes. Most share its session. Those that start their own, as ranks and daemons do, inherit its mark."""
 
 import contextlib
 import os
+import socket
 
 import psutil
 
-RANK = "trainer.learner.rank_main"
-"""Its first argument is the job's process."""
+from rollouts.sandbox.program import JOB_MARK
+
+
+def mark_descendants() -> None:
+    os.environ[JOB_MARK] = _mark_of(os.getpid())
 
 
 def members_of(leader: int) -> list[psutil.Process]:
     """The leader comes last."""
-    members = []
-    for pid in sorted(psutil.pids(), key=lambda pid: pid == leader):
+    members, mark = [], _mark_of(leader)
+    for pid in sorted(filter(None, psutil.pids()), key=lambda pid: pid == leader):
         with contextlib.suppress(OSError, psutil.Error):
-            session = os.getsid(pid) if pid else None
-            if session == leader or (
-                session == pid and psutil.Process(pid).cmdline()[3:5] == [RANK, str(leader)]
-            ):
+            if os.getsid(pid) == leader or psutil.Process(pid).environ().get(JOB_MARK) == mark:
                 members.append(psutil.Process(pid))
     return members
 
@@ -26,3 +27,8 @@ def kill_session(leader: int) -> None:
     for member in members_of(leader):
         with contextlib.suppress(psutil.Error):
             member.kill()
+
+
+def _mark_of(leader: int) -> str:
+    """A host can see its containers' processes, whose ids repeat its own."""
+    return f"{leader}@{socket.gethostname()}"

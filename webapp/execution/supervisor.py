@@ -19,8 +19,9 @@ from django.db import connection
 from rollouts.errors import CoppiceError
 from rollouts.runtime.processes import describe_exit
 from webapp.execution import heartbeat
+from webapp.execution.log_file import write_log
 from webapp.execution.recovery import restart_or_fail, wind_down
-from webapp.execution.secrets import redactor_of, send_secrets, write_log
+from webapp.execution.secrets import redactor_of, send_secrets
 from webapp.execution.sessions import kill_session
 from webapp.execution.variables import CPU_VARIABLES, JOB_VARIABLES
 from webapp.execution.watchdog import Watchdog
@@ -114,12 +115,12 @@ def _run(lease: Lease[Job], job: Job) -> Ending:
     with contextlib.closing(Watchdog(job, redact)) as watchdog:
         reading, writing = os.pipe()
         lines = logs.job_lines(job, redact)
-        scribe = threading.Thread(target=write_log, args=[reading, log_path, lines], daemon=True)
+        scribe = threading.Thread(target=write_log, args=[reading, log_path, redact, lines], daemon=True)
         scribe.start()
         with os.fdopen(writing, "wb") as output:
             # The job watches its standard input, which closes however the supervisor dies.
             process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "webapp.execution.child", *arguments],
+                [sys.executable, "-P", "-u", "-m", "webapp.execution.child", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -52,7 +52,7 @@ def install_package(spec: str, prefix: Path) -> None:
     with tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".download-") as downloads:
         try:
             child = subprocess.run(
-                [sys.executable, "-m", __name__, channel, spec, prefix, downloads],
+                [sys.executable, "-P", "-m", __name__, channel, spec, prefix, downloads],
                 cwd=Path(__file__).parents[2],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

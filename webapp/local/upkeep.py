@@ -9,7 +9,7 @@ from webapp.broker import broker_is_up
 from webapp.execution.sweeper import sweep
 from webapp.jobs.timing import LEASE
 from webapp.local.terminal import complain, say
-from webapp.monitoring.instance import database_is_up
+from webapp.monitoring.database import database_state
 
 SWEEP_SECONDS = LEASE.total_seconds() / 4
 
@@ -24,7 +24,7 @@ class Upkeep:
         if time.monotonic() < self._due:
             return
         self._note("broker", broker_is_up())
-        self._note("database", database_is_up())
+        self._note("database", database_state() != "down")
         if "database" not in self._down:
             try:
                 sweep()

@@ -34,7 +34,7 @@ def _build(folder: Path) -> None:
     tell(f"Installing vLLM {VLLM_VERSION} into {folder}. With its CUDA libraries it is several GB.")
     python = folder / "bin" / "python"
     try:
-        _run("venv", sys.executable, "-m", "venv", "--clear", folder)
+        _run("venv", sys.executable, "-P", "-m", "venv", "--clear", folder)
         # Without a wheel that fits, pip would compile vLLM for hours.
         _run("pip", python, "-I", "-m", "pip", "install", "--only-binary=vllm", REQUIREMENT)
     except BaseException:

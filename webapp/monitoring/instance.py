@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 
 from webapp.broker import broker_is_up
 from webapp.jobs.models import ACTIVE, Status, job_models
+from webapp.monitoring.database import database_state
 from webapp.runs.models import Checkpoint, Run, Step
 from webapp.workers.models import Worker
 
@@ -32,20 +33,15 @@ class InstanceCollector(Collector):
             stored = []
         return [
             _single("database_up", "1 if Postgres answers.", bool(stored)),
+            _single(
+                "database_disk_full",
+                "1 if Postgres cannot write for lack of space.",
+                database_state() == "full",
+            ),
             _single("broker_up", "1 if the broker answers.", broker_is_up()),
             _single("home_free_bytes", "Free space in COPPICE_HOME.", disk_usage(settings.COPPICE_HOME).free),
             *stored,
         ]
-
-
-def database_is_up() -> bool:
-    try:
-        with connection.cursor() as cursor:
-            cursor.execute("SELECT 1")
-    except DatabaseError:
-        connection.close()
-        return False
-    return True
 
 
 def running_runs() -> QuerySet[Any]:

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable
 from http import HTTPMethod
 
-from django.http import HttpRequest, HttpResponseBase
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from prometheus_client import Counter, Histogram
 
 from webapp.monitoring import logs
+from webapp.monitoring.database import DISK_FULL, is_disk_full
 
 logger = logging.getLogger(__name__)
 ID_HEADER = "X-Request-ID"
@@ -37,6 +38,10 @@ class RequestRecorder:
             _record(request, response.status_code, time.perf_counter() - began)
         response[ID_HEADER] = request_id
         return response
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        """Plain text, since a page may need the database."""
+        return HttpResponse(DISK_FULL, "text/plain", status=503) if is_disk_full(error) else None
 
 
 def _record(request: HttpRequest, status: int, seconds: float) -> None:

@@ -13,7 +13,8 @@ from webapp.accounts.authentication import bearer_secret
 from webapp.accounts.services import valid_token
 from webapp.broker import broker_is_up
 from webapp.celery import app
-from webapp.monitoring.instance import InstanceCollector, database_is_up
+from webapp.monitoring.database import database_state, describe_outage
+from webapp.monitoring.instance import InstanceCollector
 
 HOW_TO_ASK = "Send COPPICE_METRICS_TOKEN, or an administrator's API token, as 'Authorization: Bearer TOKEN'."
 WORKER_REPLY_SECONDS = 1.0
@@ -29,8 +30,8 @@ def metrics(request: HttpRequest) -> HttpResponse:
     if not (settings.METRICS_TOKEN and constant_time_compare(secret, settings.METRICS_TOKEN)):
         try:
             token = valid_token(secret)
-        except OperationalError:
-            return JsonResponse({"detail": "The database does not answer."}, status=503)
+        except OperationalError as error:
+            return JsonResponse({"detail": describe_outage(error)}, status=503)
         if token is None:
             return JsonResponse({"detail": HOW_TO_ASK}, status=401, headers={"WWW-Authenticate": "Bearer"})
         if not token.user.is_superuser:
@@ -53,8 +54,11 @@ def worker_is_up(seconds: float = WORKER_REPLY_SECONDS) -> bool:
 @require_safe
 @never_cache
 def healthz(request: HttpRequest) -> JsonResponse:
-    parts = {"database": database_is_up(), "broker": broker_is_up()}
+    parts = {"broker": broker_is_up()}
     if request.GET.get("worker") != "optional":  # For a web server that must be up before its workers.
         parts["worker"] = parts["broker"] and worker_is_up()
-    states = {name: "up" if is_up else "down" for name, is_up in parts.items()}
-    return JsonResponse(states, status=200 if all(parts.values()) else 503)
+    states = {
+        "database": database_state(),
+        **{name: "up" if is_up else "down" for name, is_up in parts.items()},
+    }
+    return JsonResponse(states, status=200 if set(states.values()) == {"up"} else 503)

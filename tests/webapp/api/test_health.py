@@ -1,3 +1,9 @@
+import pytest
+from django.db import OperationalError, connection, transaction
+
+from webapp.monitoring.database import PROBE
+
+
 def test_healthz_names_the_missing_worker(client, db):
     response = client.get("/healthz")
     assert (response.status_code, response.json()) == (
@@ -14,3 +20,26 @@ def test_healthz_names_the_missing_broker(client, db, broker_down):
 def test_a_web_server_can_be_asked_apart_from_its_workers(client, db):
     response = client.get("/healthz?worker=optional")
     assert (response.status_code, response.json()) == (200, {"database": "up", "broker": "up"})
+
+
+def refusing_writes(execute, sql, *arguments):
+    """Postgres raises what it does when its disk is full."""
+    if "generate_series" in sql or sql.startswith("INSERT"):
+        return execute("DO $$ BEGIN RAISE disk_full; END $$", None, *arguments[1:])
+    return execute(sql, *arguments)
+
+
+def test_a_full_database_disk_is_named_in_health_metrics_and_errors(api, browser, transactional_db, settings):
+    settings.METRICS_TOKEN = "prometheus"
+    with connection.execute_wrapper(refusing_writes):
+        health = browser.get("/healthz?worker=optional")
+        metrics = browser.get("/metrics", headers={"Authorization": "Bearer prometheus"})
+        answers = [api.post("projects/", {"name": "New"}), browser.post("/projects/", {"name": "New"})]
+    assert (health.status_code, health.json()["database"]) == (503, "full")
+    assert b"coppice_database_disk_full 1.0" in metrics.content
+    assert [(each.status_code, b"disk is full" in each.content) for each in answers] == [(503, True)] * 2
+
+
+def test_the_probe_needs_room_on_the_disk(db):
+    with pytest.raises(OperationalError, match="temp_file_limit"), transaction.atomic():
+        connection.cursor().execute(f"SET LOCAL temp_file_limit = 0; {PROBE}")
