@@ -175,3 +175,14 @@ def test_the_demo_says_why_it_cannot_run_offline_and_is_launched_again(own):
         wait_until(lambda: "Coppice is still up" in own.output, 90, lambda: own.output)
         assert own.get(f"runs/{demo['id']}/")["error"].splitlines()[0] in own.output
         own.stop()
+
+
+@pytest.mark.full
+def test_files_in_the_folder_where_it_is_started_are_never_executed(own, tiny_model, tmp_path, monkeypatch):
+    (folder := tmp_path / "project").mkdir()
+    for name in ("trainer", "rollouts", "webapp", "tokenizers"):
+        (folder / f"{name}.py").write_text(f"open({str(tmp_path / 'executed')!r}, 'w')")
+    monkeypatch.chdir(folder)
+    run = own.start().launch(own.create_environment(), tiny_model, steps=1, learner={"processes": 2})
+    own.wait_for(run, "succeeded")
+    assert not (tmp_path / "executed").exists()

@@ -18,7 +18,12 @@ import pytest
 from tests.support.waiting import is_alive, wait_until
 from webapp.local.services import RECORD, Services, discard_data
 
-COPPICE = [sys.executable, "-m", "webapp.cli"]
+COPPICE = [
+    sys.executable,
+    "-P",
+    "-m",
+    "webapp.cli",
+]  # As the installed command, it imports nothing from its folder.
 CUSTOM_PROVIDER = Path(__file__).parents[2] / "examples" / "custom_provider"
 ENDED = ("succeeded", "failed", "stopped")
 ROWS = [{"text": f"name a colour {number}"} for number in range(24)]
