@@ -1,6 +1,7 @@
 """A reward from another model, behind any OpenAI-compatible URL."""
 
 import asyncio
+import itertools
 import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -57,7 +58,8 @@ class JudgeReward:
         self._config, self._client = config, client
         self._url = f"{config.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self._slots = asyncio.Semaphore(config.concurrency)
-        self._takes_schema, self._not_before = True, 0.0
+        self._takes_schema: bool | None = None
+        self._not_before = 0.0
 
     async def score(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> list[Score]:
         return await asyncio.gather(*(self._score_one(assignment, rollout) for rollout in rollouts))
@@ -96,13 +98,25 @@ class JudgeReward:
             pause=FIRST_PAUSE_SECONDS,
             longest_pause=LONGEST_PAUSE_SECONDS,
         )
+        attempts = itertools.count(1)
+
+        async def attempt() -> httpx.Response:
+            return await self._attempt(body, is_last=next(attempts) == ATTEMPTS)
+
         async with asyncio.timeout(config.timeout):
-            if self._takes_schema:
-                response = await patiently(self._post)(body | {"response_format": RESPONSE_FORMAT})
-                if response.status_code not in (400, 422, 501):
-                    return response
-            response = await patiently(self._post)(body)
-        self._takes_schema &= not response.is_success  # So it was the schema that it refused.
+            return await patiently(attempt)()
+
+    async def _attempt(self, body: dict[str, Any], *, is_last: bool) -> httpx.Response:
+        """Some servers meet a schema with a 500, so the last goes without one unless one has been taken before."""
+        if self._takes_schema or (self._takes_schema is None and not is_last):
+            response = await self._post(body | {"response_format": RESPONSE_FORMAT})
+            if response.is_success:
+                self._takes_schema = True
+            if response.status_code not in (400, 404, 415, 422, 501):
+                return response
+        response = await self._post(body)
+        if response.is_success:  # So it was the schema that it refused.
+            self._takes_schema = False
         return response
 
     async def _post(self, body: dict[str, Any]) -> httpx.Response:

@@ -106,10 +106,14 @@ async def test_a_verdict_is_read_in_its_usual_forms(server, verdict):
     assert (await judged(server, verdict)).reward == 0.7
 
 
-async def test_a_schema_is_asked_for_until_the_server_refuses_it(server):
-    rollouts = await judged_group(server, [400, "Score: 1", "Score: 2"], 2, concurrency=1)
+@pytest.mark.parametrize("refusals", [[400], [404], [500, 500]])
+async def test_a_schema_is_asked_for_until_the_server_refuses_it(server, refusals):
+    rollouts = await judged_group(server, [*refusals, "Score: 1", "Score: 2"], 2, concurrency=1)
     assert [each.reward for each in rollouts] == [0.1, 0.2]
-    assert ["response_format" in body for *_, body in server.requests] == [True, False, False]
+    assert ["response_format" in body for *_, body in server.requests] == [True] * len(refusals) + [
+        False,
+        False,
+    ]
 
 
 async def test_a_wait_that_the_server_asks_for_outlasts_the_timeout_and_loses_nothing(server):
