@@ -15,7 +15,7 @@ from rollouts.errors import ContextFull
 from rollouts.redaction import Redactor
 from rollouts.runtime.progress import awaiting
 from rollouts.traces import link_calls
-from rollouts.types import Message, Outcome, Reply, Rollout
+from rollouts.types import OPENED_REASONING, Message, Outcome, Reply, Rollout
 
 HOPELESS_CHARACTERS_PER_TOKEN = 64
 """Text this many times the context is refused unread: tokenising it would stall every other rollout."""
@@ -156,11 +156,12 @@ def recorded_rollout(policy: Policy, outcome: Outcome) -> Rollout:
     said = {gist(message) for message in outcome.messages if message.get("role") == "assistant"}
     shown = [exchange for exchange in exchanges if gist(exchange.reply.message) in said]
     answer = shown[-1] if shown else answering_exchange(exchanges)
+    is_opened = answer and policy._sampler.chat.opens_kept_reasoning(answer.call)
     return Rollout(
         calls=calls,
         messages=outcome.messages or (answer.conversation if answer else []),
         completion=answer.reply.text if answer else "",
         stop_reason=outcome.stop_reason,
-        info=outcome.info,
+        info=outcome.info | {OPENED_REASONING: True} if is_opened else outcome.info,
         own_reward=outcome.reward,
     )

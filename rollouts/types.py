@@ -11,6 +11,8 @@ FinishReason: TypeAlias = Literal["stop", "length"]
 StopReason: TypeAlias = Literal[
     "stop", "length", "max_turns", "context_full", "agent_timeout", "timeout", "error"
 ]
+OPENED_REASONING = "opened_reasoning"
+"""A key of `Rollout.info`: the prompt ended in a think tag, under a template that keeps reasoning in the content."""
 
 
 @dataclass(frozen=True)

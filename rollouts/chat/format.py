@@ -107,6 +107,10 @@ class ChatFormat:
             message["tool_calls"] = list(map(self._in_message, tool_calls))
         return Reply(text, message, tool_calls, call.finish_reason)
 
+    def opens_kept_reasoning(self, call: Call) -> bool:
+        """Whether the prompt ends in a think tag, though the reply's message will not show that."""
+        return not self.reasoning and THINK.begins("", self.decode(call.prompt_ids[-_OPENING_TOKENS:]))
+
     def decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         return text

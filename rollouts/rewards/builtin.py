@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from rollouts.prompts.columns import cell
-from rollouts.types import Message, Row
+from rollouts.types import OPENED_REASONING, Message, Row
 
 END_OF_REASONING = re.compile(
     r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final(?: ?<\|constrain\|>\w+)?<\|message\|>"
@@ -14,13 +14,14 @@ END_OF_REASONING = re.compile(
 """As most models write it, and as Mistral's, Gemma 4 and gpt-oss do."""
 START_OF_REASONING = ("<think>", "[THINK]", "<|channel>thought", "<|channel|>analysis")
 _NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d*)(\.\d+)?(?<=\d)([eE][-+]?\d{1,3})?")
+_UNCLOSED = re.compile(r"<(think|thinking|reasoning)>(?!.*</\1>).*", re.DOTALL)
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 
 
 def exact_match(
-    completion: str, messages: list[Message], task: Row, column: str, ignore_case: bool
+    completion: str, messages: list[Message], task: Row, column: str, ignore_case: bool, rollout: Any = None
 ) -> float | None:
-    return _equals(_answer(completion, messages), cell(task, column), ignore_case)
+    return _equals(_answer(completion, messages, rollout), cell(task, column), ignore_case)
 
 
 def regex(
@@ -33,29 +34,36 @@ def regex(
     return _equals(found, cell(task, column), ignore_case)
 
 
-def math(completion: str, messages: list[Message], task: Row, column: str) -> float | None:
+def math(
+    completion: str, messages: list[Message], task: Row, column: str, rollout: Any = None
+) -> float | None:
     from rollouts.rewards.math_answers import is_right  # sympy takes a second to import.
 
     answers = right if isinstance(right := cell(task, column), list) else [right]
     if whole := next((each for each in answers if isinstance(each, dict)), None):
         names = ", ".join(f"{column}.{key}" for key in whole)
         raise TypeError(f"column '{column}' holds an object and not an answer. Name one of {names}")
-    verdict = is_right(_answer(completion, messages) or "", [each for each in answers if each is not None])
+    reply = _UNCLOSED.sub("", _answer(completion, messages, rollout) or "")
+    verdict = is_right(reply, [each for each in answers if each is not None])
     return None if verdict is None else float(verdict)
 
 
-def think_format(completion: str, messages: list[Message], opened_by_template: bool) -> float:
-    is_opened = opened_by_template or _is_opened_by_template(completion, messages)
+def think_format(
+    completion: str, messages: list[Message], opened_by_template: bool, rollout: Any = None
+) -> float:
+    is_opened = opened_by_template or _is_opened_by_template(completion, messages, rollout)
     text = f"<think>{completion}" if is_opened else completion.lstrip()
     once = text.count("<think>") == text.count("</think>") == 1
     return float(once and text.startswith("<think>") and bool(text.partition("</think>")[2].strip()))
 
 
-def json_schema(completion: str, messages: list[Message], json_schema: dict[str, Any]) -> float:
+def json_schema(
+    completion: str, messages: list[Message], json_schema: dict[str, Any], rollout: Any = None
+) -> float:
     from jsonschema.validators import validator_for
     from referencing import Registry
 
-    text = (_answer(completion, messages) or "").strip()
+    text = (_answer(completion, messages, rollout) or "").strip()
     fences = [] if text.startswith(("{", "[", '"')) else _FENCE.findall(text)
     try:
         value = json.loads(fences[0] if len(fences) == 1 else text, parse_constant=int)  # int refuses NaN.
@@ -69,17 +77,21 @@ def length_penalty(rollout: Any, free_tokens: int, max_tokens: int) -> float:
     return max(-1.0, min(0.0, (free_tokens - len(rollout.output_ids)) / (max_tokens - free_tokens)))
 
 
-def _answer(completion: str, messages: list[Message]) -> str | None:
+def _answer(completion: str, messages: list[Message], rollout: Any) -> str | None:
     """What follows the reasoning. None if that never ended: what it mentions on the way is no answer."""
     *reasoning, answer = END_OF_REASONING.split(completion)
     is_unfinished = answer.lstrip().startswith(START_OF_REASONING)
     return (
-        None if is_unfinished or (not reasoning and _is_opened_by_template(completion, messages)) else answer
+        None
+        if is_unfinished or (not reasoning and _is_opened_by_template(completion, messages, rollout))
+        else answer
     )
 
 
-def _is_opened_by_template(completion: str, messages: list[Message]) -> bool:
+def _is_opened_by_template(completion: str, messages: list[Message], rollout: Any) -> bool:
     """Then the reply was read as reasoning, though it does not begin with a tag."""
+    if rollout and rollout.info.get(OPENED_REASONING) is True:
+        return not completion.lstrip().startswith(START_OF_REASONING)
     reply = next((each for each in reversed(messages) if each.get("role") == "assistant"), {})
     reasoning = reply.get("reasoning_content")
     is_own = isinstance(reasoning, str) and completion.lstrip().startswith(reasoning)

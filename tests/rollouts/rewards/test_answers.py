@@ -1,5 +1,7 @@
 """The built-in rewards on answers as models and datasets really write them."""
 
+from copy import copy
+
 import pytest
 
 from rollouts import CoppiceError
@@ -48,6 +50,30 @@ def test_math_is_right_in_every_wrapping(answer, other, wrong):
         (7, "<think>It must be 7", 0),
         (7, "[THINK]It must be 7", 0),
         (7, "<|channel|>analysis<|message|>It must be 7", 0),
+        (7, "Let me see. <think>It must be 7", 0),
+        (7, "<reasoning>It must be 7", 0),
+        (7, "<reasoning>It may be 6</reasoning> 7", 1),
+        (7, "<answer>7", 1),
+        (7, r"<solution>Add 3 and 4.</solution> \boxed{7}", 1),
+        (7, "<solution>7</solution>", 1),
+        (42, "#### 42\n\nI hope that helps with all 3 parts", 1),
+        (2, r"So we get 2\sqrt{3}", 0),
+        (r"2\sqrt{3}", r"So we get 2\sqrt{3}.", 1),
+        (r"2\sqrt{3}", "Work it out.\n2\\sqrt{3}", 1),
+        (12, r"So she has 3 \times 4 = 12", 1),
+        ("Evelyn", r"\boxed{Evelyn}", 1),
+        ("yes", r"\boxed{no}", 0),
+        ("2abc", r"\boxed{2abc}", 1),
+        ("2abc", r"\boxed{2}", 0),
+        ("5 widgets", r"\boxed{5}", 1),
+        ("She has 5 in all", r"\boxed{5}", 1),
+        ("3 xy", "So $3 xy$", 1),
+        (5, "Answer: 5 cm²", 1),
+        (10, "The answer is 10!", 1),
+        (10, "The answer is 10 (5 + 5)", 1),
+        (12, "A: 12", 1),
+        (1e-07, r"\boxed{2e-7}", 0),
+        (r"\frac{1}{3}", "0.333333", 1),
         ("", "7", None),
     ],
 )
@@ -74,6 +100,19 @@ async def test_reasoning_that_the_template_opened_needs_no_setting():
     for kind in ("think_format", "math", "exact_match"):
         assert await rewards_under("qwen3_thinking_2507", replies, {"kind": kind}, answer="7") == [1, 0, 0]
     assert await rewards_under("qwen3", ["7"], {"kind": "exact_match"}, answer="7") == [1]
+
+
+async def test_nor_does_it_under_a_template_that_keeps_reasoning_in_the_content():
+    tokenizer = copy(templated("qwen2_5"))
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: <think>{% endif %}"
+    )
+    replies = ["hm</think>7", "It must be 7", "7"]
+    for kind in ("think_format", "math"):
+        sampler = scripted_sampler(replies, tokenizer)
+        played = await play(replies, sampler=sampler, rewards=[{"kind": kind}], row={"answer": "7"})
+        assert [each.reward for each in played] == [1, 0, 0]
 
 
 async def test_a_trl_reward_sees_think_tags_in_a_run_as_on_the_bench():
