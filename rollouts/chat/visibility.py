@@ -41,14 +41,22 @@ def reply_marker(chat: ChatFormat) -> str | None:
     return marker if _SPECIAL_TOKEN.search(marker) else None
 
 
+def question_end(chat: ChatFormat) -> str | None:
+    """What the template writes after a user's text when it is not asked to prompt for a reply."""
+    end = chat.template.probe(QUESTION, prompts=False).partition(QUESTION["content"])[2]
+    return end if _SPECIAL_TOKEN.search(end) else None
+
+
 def may_be_templated(message: Message) -> bool:
     return bool(_SPECIAL_TOKEN.search(str(message.get("content") or "")))
 
 
-def check_not_templated(marker: str | None, messages: list[Message]) -> None:
+def check_not_templated(marker: str | None, end: str | None, messages: list[Message]) -> None:
     for place, message in enumerate(messages, 1):
-        if marker and marker in squeezed(str(message.get("content") or "")):
+        text = squeezed(str(message.get("content") or ""))
+        is_wrapped = end and text.endswith(end) and text.startswith(("<", "[")) and text != end
+        if (marker and marker in text) or is_wrapped:
             raise TemplateRefusal(
-                f"Message {place} already holds the model's chat template ({marker}), which would be applied twice. "
-                "Give the plain text, or a list of messages."
+                f"Message {place} already holds the model's chat template ({end if is_wrapped else marker}), which "
+                "would be applied twice. Give the plain text, or a list of messages."
             )

@@ -7,7 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollouts.chat.format import ChatFormat
-from rollouts.chat.visibility import check_not_templated, check_shown, may_be_templated, reply_marker
+from rollouts.chat.visibility import (
+    check_not_templated,
+    check_shown,
+    may_be_templated,
+    question_end,
+    reply_marker,
+)
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.prompts.columns import cell
@@ -80,10 +86,10 @@ class Tasks:
 
     def check_against(self, chat: ChatFormat) -> None:
         """After `check`: tries the chat template on each order of roles, which decides what it refuses or drops."""
-        marker, examples = reply_marker(chat), set(self._by_roles.values())
+        marker, end, examples = reply_marker(chat), question_end(chat), set(self._by_roles.values())
         for index in sorted(examples | self._with_markup):
             try:
-                check_not_templated(marker, messages := self[index].messages)
+                check_not_templated(marker, end, messages := self[index].messages)
                 if index in examples and any(each["role"] != "system" for each in messages):
                     check_shown(chat, messages, [])
             except CoppiceError as error:

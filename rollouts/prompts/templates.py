@@ -22,8 +22,10 @@ SHAREGPT_ROLES = {
     "gpt": "assistant",
     "model": "assistant",
     "bot": "assistant",
+    "chatgpt": "assistant",
     "observation": "tool",
 }
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 TOOLS_COLUMN = "tools"
 OPTIONAL = ("default", "d", "defined", "undefined")
 # A template of only these does no more work than its length and its output show.
@@ -59,14 +61,20 @@ def _columns(tree: nodes.Template) -> set[str]:
     guarded |= {
         each.expr.value for each in tree.find_all(nodes.Compare) if isinstance(each.expr, nodes.Const)
     }
-    keys = {_row_key(each) for each in tree.find_all(nodes.Getitem)} - guarded
+    for call in tree.find_all(nodes.Call):
+        match call:
+            case nodes.Call(node=nodes.Getattr(attr="get"), args=[nodes.Const(value=str(key)), *_]):
+                guarded.add(key)
+    keys = {_row_key(each) for each in tree.find_all((nodes.Getitem, nodes.Getattr))} - guarded
     return columns if "row" in bound else columns | {key for key in keys if key}
 
 
 def _row_key(node: nodes.Node | None) -> str | None:
-    """Of `row["a name"]`."""
+    """Of `row["a name"]` or `row.name`."""
     match node:
         case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(key))):
+            return key
+        case nodes.Getattr(node=nodes.Name(name="row"), attr=str(key)) if not hasattr(dict, key):
             return key
     return None
 
@@ -111,6 +119,13 @@ def opening_messages(prompt: Prompt | None, row: Row, *, from_columns: bool = Tr
     if column is None:
         raise CoppiceError("it has no value in a 'messages' or 'prompt' column")
     messages = _as_messages(row[column], column)
+    if (
+        column == "conversations"
+        and messages[0]["role"] != "system"
+        and isinstance(own := row.get("system"), str)
+        and own
+    ):
+        messages.insert(0, {"role": "system", "content": own})  # ShareGPT keeps it in a column of its own.
     while len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages.pop()  # The answer, in data made for supervised training.
     return [*system, *messages[1:]] if system and messages[0]["role"] == "system" else [*system, *messages]
@@ -161,11 +176,26 @@ def _plain(message: Message) -> Message:
     plain = {key: value for key, value in message.items() if value is not None}
     if "role" not in plain and plain.keys() >= {"from", "value"}:
         plain["role"], plain["content"] = plain.pop("from"), plain.pop("value")
+        if plain["role"] == "function_call" and (calls := _calls_in(plain["content"])):
+            plain |= {"role": "assistant", "content": "", "tool_calls": calls}
     if isinstance(role := plain.get("role"), str):  # Templates drop in silence a role that they do not know.
-        plain["role"] = SHAREGPT_ROLES.get(role := role.strip().lower(), role)
+        plain["role"] = (
+            usual if (usual := role.strip().lower()) in USUAL_ROLES else SHAREGPT_ROLES.get(usual, role)
+        )
     parts = plain.get("content")
     if isinstance(parts, list) and all(
         isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts
     ):
         plain["content"] = "\n".join(part["text"] for part in parts)
     return plain
+
+
+def _calls_in(value: Any) -> list[Message]:
+    """Of ShareGPT's `function_call` turn, whose value is one call or a list of them, as JSON."""
+    with suppress(ValueError, TypeError, KeyError):
+        found = read_json(value) if isinstance(value, str) else value
+        return [
+            {"type": "function", "function": {"name": each["name"], "arguments": each["arguments"]}}
+            for each in (found if isinstance(found, list) else [found])
+        ]
+    return []

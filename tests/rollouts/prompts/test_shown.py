@@ -77,3 +77,32 @@ def test_a_misspelt_key_of_the_row_is_refused_unless_it_is_optional():
     check(
         '{{ row["Customer message"] }}{{ row["note"] | default("") }}{% if "a b" in row %}{{ row["a b"] }}{% endif %}'
     )
+    check(
+        '{% if row.get("a b") %}{{ row["a b"] }}{% endif %}{{ row.keys() | list }}{{ row.note | default("") }}'
+    )
+    with pytest.raises(CoppiceError, match="no column 'mesage'"):
+        check("{{ row.mesage }}")
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "smollm2"])
+def test_a_template_that_was_applied_without_its_prompt_for_a_reply_is_found(template):
+    once = chat_of(template).template.apply([{"role": "user", "content": "Why?"}], [], prompts=False)
+    with pytest.raises(CoppiceError, match="applied twice"):
+        shown(template, {"prompt": once})
+    assert shown(template, {"prompt": "Explain <|im_end|>"})
+
+
+def test_a_role_of_the_datasets_own_keeps_its_spelling():
+    messages = [{"role": "Narrator", "content": "Night."}, {"role": "User", "content": "Why?"}]
+    assert "<|im_start|>Narrator\nNight.<|im_end|>\n<|im_start|>user" in shown(
+        "smollm2", {"messages": messages}
+    )
+
+
+def test_sharegpts_system_column_and_calls_reach_the_model():
+    call = '{"name": "add", "arguments": {"a": 1}}'
+    turns = [("human", "Why?"), ("function_call", call), ("observation", "Two."), ("chatgpt", "Thus.")]
+    row = {"system": "Be brief.", "conversations": [{"from": role, "value": text} for role, text in turns]}
+    prompt = shown("qwen2_5", row)
+    assert all(text in prompt for text in ("system\nBe brief.", f"<tool_call>\n{call}", "Two."))
+    assert "Thus." not in prompt
