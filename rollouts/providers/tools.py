@@ -13,6 +13,7 @@ from rollouts.crashes import note_crash
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.tool_loop import ToolResult, converse
+from rollouts.redaction import shortened
 from rollouts.sandbox.config import Exposure, Limits, PythonCode, SandboxSettings, public_definitions
 from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.program import Program
@@ -92,7 +93,7 @@ class Tools(Provider):
                     "call", name=call.name, arguments=call.arguments, limit=limit
                 )
                 if raised:
-                    note_crash(f"tool {call.name}", raised, text.removeprefix("Error: "))
+                    note_crash(f"tool {call.name}", raised, shortened(text, limit).removeprefix("Error: "))
                 return ToolResult(text)
 
             messages = list(task.messages)

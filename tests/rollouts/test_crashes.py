@@ -67,3 +67,11 @@ def test_the_last_exception_is_read_from_what_python_prints(code, kind):
     with noting_crashes() as crashes:
         note_verifiers_end(Result(ended.returncode, None, "", ended.stderr))
     assert list(crashes) == [f"verifier: {kind}"]
+
+
+async def test_a_tools_message_that_is_cut_within_a_secret_keeps_none_of_it():
+    code = "import os\ndef fail(): raise OSError('x' * 75 + os.environ['KEY'])"
+    provider = {"kind": "tools", "code": code, "max_turns": 1, "max_result_chars": 100}
+    call = '<tool_call>{"name": "fail", "arguments": {}}</tool_call>'
+    [rollout] = await play([call], provider=provider, rewards=CONSTANT, secrets={"KEY": "hunter2-hunter2"})
+    assert "hunter" not in (message := rollout.crashes["tool fail: OSError"]) and "[secret KEY]" in message
