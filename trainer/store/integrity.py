@@ -1,5 +1,6 @@
 """Whether a checkpoint's files, and its base's, are still those that were trained."""
 
+import errno
 import functools
 import hashlib
 import zipfile
@@ -52,8 +53,13 @@ def damage_of(folder: Path, *, resuming: bool = False) -> str | None:
             continue
         if not (folder / name).is_file():
             return f"{name} is missing"
-        if checksum(folder / name) != digest:
-            return f"{name} does not match its checksum"
+        try:
+            if checksum(folder / name) != digest:
+                return f"{name} does not match its checksum"
+        except OSError as error:
+            if error.errno != errno.EIO:  # Only a bad disk is the checkpoint's fault.
+                raise
+            return f"{name} cannot be read"
     return None
 
 

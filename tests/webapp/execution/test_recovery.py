@@ -1,6 +1,7 @@
 """Restarts, and what a new attempt makes of the records of the last."""
 
 import asyncio
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from rollouts import CoppiceError
 from rollouts.modeling.files import MOVED_VARIABLE, local_folder
 from rollouts.types import Group, Rollout
 from tests.webapp.execution.driver import GROUPS, fates, is_locked
+from trainer.store import integrity
 from trainer.store.base import EvalRecord
 from trainer.store.manifest import FILE, OPTIMIZER_FILE, Consumed
 from webapp.bench.models import Fork
@@ -169,6 +171,35 @@ def test_a_fork_finds_its_checkpoint_after_the_home_has_moved(drive, request, tm
     follow_moves()
     assert local_folder(fork.config.model) == checkpoint.path != Path(former)
     assert checkpoint_at(former, fork.run.project_id) == checkpoint
+
+
+def test_a_teacher_is_found_after_a_move_that_no_fork_shows(drive, request, tmp_path_factory, monkeypatch):
+    django = request.getfixturevalue("settings")
+    checkpoint = drive().do("step save")
+    former, elsewhere = (
+        str(checkpoint.path),
+        str(checkpoint.path).replace(str(django.COPPICE_HOME), "/another"),
+    )
+    monkeypatch.setenv(MOVED_VARIABLE, "{}")
+    follow_moves()
+    django.COPPICE_HOME = shutil.move(django.COPPICE_HOME, tmp_path_factory.mktemp("moved") / "home")
+    follow_moves()
+    assert local_folder(former) == checkpoint.path != Path(former)
+    assert local_folder(elsewhere) is None
+
+
+def test_a_checkpoint_on_a_bad_part_of_the_disk_gives_way_too(drive, monkeypatch):
+    driver = drive()
+    first, damaged = driver.do("step save"), driver.do("step save")
+
+    def checksum(file, whole=integrity.checksum):
+        if file.parent == damaged.path:
+            raise OSError(errno.EIO, "Input/output error")
+        return whole(file)
+
+    monkeypatch.setattr(integrity, "checksum", checksum)
+    driver.crash()
+    assert list(driver.run.checkpoints.all()) == [first]
 
 
 def test_an_attempt_that_was_given_up_publishes_no_checkpoint(drive):
