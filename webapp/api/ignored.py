@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent
 from django.http import HttpRequest, HttpResponseBase, QueryDict, RawPostDataException
+from rest_framework.request import Empty
 from rest_framework.response import Response
 
 MAX_NAMES, MAX_NAME_CHARS = 10, 60
@@ -40,7 +41,8 @@ class IgnoredInput:
         response = self._respond(request)
         if 200 <= response.status_code < 300:
             ignored = [name for name in query if name not in query.asked_for]
-            ignored += _unread_keys(request) if isinstance(response, Response) else []
+            if isinstance(response, Response) and not _has_parsed_body(response):
+                ignored += _keys_of(request)
             if names := [quote(each[:MAX_NAME_CHARS], errors="replace") for each in ignored[:MAX_NAMES]]:
                 response["Warning"] = (
                     f'299 - "Ignored, since this route does not take it: {", ".join(names)}"'
@@ -48,8 +50,12 @@ class IgnoredInput:
         return response
 
 
-def _unread_keys(request: HttpRequest) -> list[str]:
+def _has_parsed_body(response: Response) -> bool:
     """A route that reads its body refuses unknown keys itself."""
+    return vars(vars(response)["renderer_context"]["request"])["_data"] is not Empty
+
+
+def _keys_of(request: HttpRequest) -> list[str]:
     with suppress(RawPostDataException, RequestDataTooBig, ValueError, RecursionError):
         if request.content_type == "application/json" and isinstance(body := json.loads(request.body), dict):
             return list(body)

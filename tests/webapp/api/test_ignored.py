@@ -10,6 +10,8 @@ IGNORED = '299 - "Ignored, since this route does not take it: {}"'.format
         ("runs/{run}/rollouts/?rewardmin=1&text=a&step=1", "rewardmin"),
         ("runs/{run}/?a%0D%0A%22=1&b", "a%0D%0A%22, b"),
         ("runs/?status=queued,failed&search=a&page_size=5&format=json", None),
+        ("runs/{run}/rollouts/curve/?text=a&step=1&split=train", None),
+        ("runs/{run}/rollouts/curve/?txt=a", "txt"),
         ("runs/{run}/curves/loss/?points=10", None),
     ],
 )

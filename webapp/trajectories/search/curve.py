@@ -13,6 +13,7 @@ from django.db.models.functions import Coalesce
 
 from webapp.runs.models import Run
 from webapp.trajectories.models import Rollout
+from webapp.trajectories.search.filters import AllRolloutFilters
 from webapp.trajectories.search.limits import limited, next_size
 from webapp.trajectories.search.query import Search
 
@@ -61,7 +62,8 @@ class Tally:
 def curve_of(run: Run, parameters: Mapping[str, Any], seconds: float = SECONDS) -> dict[str, Any]:
     """Where reading all the text would take over `seconds`, it is of a random sample of the groups."""
     deadline = time.monotonic() + seconds
-    search = Search({name: parameters[name] for name in parameters if name not in IGNORED}, run.pk)
+    given = {name: parameters[name] for name in AllRolloutFilters.base_filters if name in parameters}
+    search = Search({name: value for name, value in given.items() if name not in IGNORED}, run.pk)
     population = Search({name: parameters[name] for name in POPULATION if name in parameters}, run.pk)
     everything, matches, examined = Tally(), Tally(), 1.0
     # Not what is stored meanwhile: both tallies must be of the same rollouts.
