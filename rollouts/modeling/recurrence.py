@@ -67,7 +67,7 @@ class TreeRecurrence:
         parents: dict[int, int] = {}  # For a path's first node: its parent's place, if that is in this pass.
         stored: dict[int, int] = {}  # Or else its parent's slot.
         cuts = {0}
-        for path, fresh in paths:
+        for path, fresh in (each for each in paths if each.fresh < len(each.slots)):  # A repeat adds no node.
             if fresh and (parent := int(path[fresh - 1])) in places:
                 parents[len(slots)] = places[parent]
                 cuts.add(places[parent] + 1)
