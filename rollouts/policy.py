@@ -9,6 +9,7 @@ from rollouts.chat.call_filter import CallFilter
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange, History, gist
 from rollouts.chat.tool_calls import Tools
+from rollouts.chat.visibility import check_turn_shown
 from rollouts.collection.seeds import derive_seed
 from rollouts.engines.base import Engine, Request, Sampling
 from rollouts.errors import ContextFull
@@ -102,6 +103,7 @@ class Policy:
         earlier = self._history.repeated_by(asked, offered)
         known = earlier.conversation if earlier else []
         asked = known + deepcopy(asked[len(known) :])
+        check_turn_shown(chat, asked, offered)
         if earlier and (following := chat.ids_after(earlier.call, len(earlier.asked), asked, offered)):
             return asked, offered, earlier.call.ids + following
         return asked, offered, chat.render(asked, offered)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from weakref import WeakKeyDictionary
 
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.template import ANSWER, FOLLOW_UP, QUESTION, TemplateRefusal, squeezed
@@ -10,14 +11,15 @@ from rollouts.types import Message
 
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c]|<\w+_\w+>|\[/[A-Z]+\]")
 """A turn marker of plain words, such as `Assistant:`, could be part of any text."""
+_tried: WeakKeyDictionary[ChatFormat, set[str]] = WeakKeyDictionary()
 
 
-def check_shown(chat: ChatFormat, messages: list[Message], tools: Tools) -> None:
+def check_shown(chat: ChatFormat, messages: list[Message], tools: Tools, start: int = 0) -> None:
     """Marks stand in for the texts, which templates trim and escape. Prose beside a tool call may rightly go."""
     marks = {
         place: f"Mark{place}x"
         for place, each in enumerate(messages)
-        if each.get("content") and not each.get("tool_calls")
+        if place >= start and each.get("content") and not each.get("tool_calls")
     }
     marked = [
         {**each, "content": marks[place]} if place in marks else each for place, each in enumerate(messages)
@@ -29,6 +31,17 @@ def check_shown(chat: ChatFormat, messages: list[Message], tools: Tools) -> None
             raise TemplateRefusal(
                 f"The model's chat template {fault} message {place + 1}, whose role is '{messages[place]['role']}'."
             )
+
+
+def check_turn_shown(chat: ChatFormat, messages: list[Message], tools: Tools) -> None:
+    """Of the messages since the last reply. Their roles decide what a template drops, so each order is tried once."""
+    roles = [each.get("role") for each in messages]
+    start = len(roles) - roles[::-1].index("assistant") if "assistant" in roles else 0
+    after_call = bool(start and messages[start - 1].get("tool_calls"))
+    shape = str((roles[start:], start > 0, after_call, bool(tools)))
+    if shape not in (tried := _tried.setdefault(chat, set())):
+        check_shown(chat, messages, tools, start)
+        tried.add(shape)
 
 
 def reply_marker(chat: ChatFormat) -> str | None:

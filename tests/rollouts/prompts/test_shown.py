@@ -1,17 +1,21 @@
 """The model sees what the row says, or the row is refused."""
 
+import asyncio
 import functools
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollouts import CoppiceError
+from rollouts import CoppiceError, Outcome, Policy
 from rollouts.chat.format import ChatFormat
+from rollouts.chat.template import TemplateRefusal
 from rollouts.environment import EnvironmentSpec
+from rollouts.policy import recorded_rollout
 from rollouts.prompts.tasks import Tasks
 from tests.support.chat_templates import templated
 from tests.support.families import FAMILIES
+from tests.support.scripted import scripted_sampler
 
 TEMPLATES = sorted({"smollm2", *(family.template for family in FAMILIES.values())})
 chat_of = functools.cache(lambda template: ChatFormat(templated(template)))
@@ -106,3 +110,24 @@ def test_sharegpts_system_column_and_calls_reach_the_model():
     prompt = shown("qwen2_5", row)
     assert all(text in prompt for text in ("system\nBe brief.", f"<tool_call>\n{call}", "Two."))
     assert "Thus." not in prompt
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@settings(max_examples=15)
+@given(
+    st.lists(st.sampled_from(["system", "user", "developer", "tool", "observation"]), min_size=1, max_size=3)
+)
+def test_nor_is_one_of_a_later_turn(template, roles):
+    async def second_prompt():
+        policy = Policy(scripted_sampler(["red", "done"], templated(template), max_tokens=64), seed=0)
+        reply = await policy.chat(opening := [{"role": "user", "content": "hello"}])
+        added = [{"role": role, "content": f"Text{at}."} for at, role in enumerate(roles)]
+        await policy.chat([*opening, reply.message, *added])
+        return templated(template).decode(recorded_rollout(policy, Outcome([])).calls[1].prompt_ids)
+
+    try:
+        prompt = asyncio.run(second_prompt())
+    except TemplateRefusal:
+        assert roles != ["user"]
+    else:
+        assert [prompt.count(f"Text{at}.") for at in range(len(roles))] == [1] * len(roles)
