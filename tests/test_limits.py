@@ -13,6 +13,7 @@ from trainer.config.sections import EvalSettings, LoraConfig
 from webapp import errors, settings
 from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging
+from webapp.execution import log_file
 from webapp.execution.kinds import hub_import
 from webapp.launching import run_files
 from webapp.run_files import run_file, secrets, yaml_file
@@ -44,6 +45,7 @@ def test_the_page_states_the_limits_of_the_code():
     run_settings = ("steps", "groups_per_step", "group_size", "max_staleness", "collectors")
     assert stated() == {
         "A request's body": [settings.DATA_UPLOAD_MAX_MEMORY_SIZE],
+        "An attempt's log": [log_file.MAX_CHARS >> 20],
         "A request to the gateway": [routes.MAX_BODY_BYTES],
         "Nesting of JSON": [*{json_bodies.MAX_DEPTH, table.MAX_DEPTH, json_values.MAX_DEPTH}],
         "Requests of one user": [settings.REQUESTS_PER_MINUTE],

@@ -39,9 +39,10 @@ def model_folder(
 
 
 def local_folder(name: str) -> Path | None:
+    """Where it has moved to comes first, since its old place may now hold something else."""
     moves = json.loads(os.environ.get(MOVED_VARIABLE, "{}"))
     moved = (new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old))
-    return next(filter(Path.is_dir, (Path(each).expanduser() for each in (name, *moved))), None)
+    return next(filter(Path.is_dir, (Path(each).expanduser() for each in (*moved, name))), None)
 
 
 def hub_revision(folder: Path) -> str | None:

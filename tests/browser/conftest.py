@@ -57,5 +57,6 @@ def page(signed_in, instance):
         page.on("request", lambda request: addresses.append(request.url))
         page.on("websocket", lambda socket: addresses.append(socket.url.replace("ws", "http", 1)))
         yield page
-    assert errors == []
+    # htmx also logs a request that it has itself replaced by a newer one. One that fails logs a line of its own.
+    assert [each for each in errors if not each.startswith(("htmx:afterRequest", "htmx:sendAbort"))] == []
     assert [address for address in addresses if not address.startswith(f"{instance.url}/")] == []

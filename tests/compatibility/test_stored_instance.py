@@ -1,5 +1,6 @@
 """What a release stored opens whole. See docs/releasing.md."""
 
+import copy
 import io
 import json
 import zipfile
@@ -44,7 +45,11 @@ def assert_kept(old, new, where):
 
 
 def test_the_stored_token_reads_every_record_as_the_release_did(opened):
-    assert_kept(opened.released, opened.present, "GET ")
+    present = copy.deepcopy(opened.present)
+    for path in (each for each in present if each.startswith("comparison/?")):
+        # It counts the settings that two runs share, and there may be new ones.
+        present[path]["same"] = min(present[path]["same"], opened.released[path]["same"])
+    assert_kept(opened.released, present, "GET ")
 
 
 def test_new_defaults_do_not_reach_a_stored_run(opened):

@@ -1,6 +1,7 @@
 """Every family, as a tiny model with its real chat template, against transformers and peft alone."""
 
 import functools
+import gc
 import random
 
 import numpy
@@ -39,8 +40,12 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_benchmark(monkeypatch):
+def _quick(monkeypatch):
+    """No benchmark of the machine. An export collects garbage, and most of that time would go on imported modules."""
     monkeypatch.setattr("trainer.learner.rank_worker.peak_flops", lambda _: 1.0)
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def gradients(module):

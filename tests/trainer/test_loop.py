@@ -202,7 +202,7 @@ async def test_an_interrupted_run_saves_all_that_resuming_needs(tiny_model, tmp_
 
 
 async def test_a_model_that_takes_no_tree_trains_and_says_so(tmp_path):
-    run = await train(save_tiny_model(tmp_path / "model", "lfm2"), tmp_path, max_staleness=0, steps=2)
+    run = await train(save_tiny_model(tmp_path / "model", "mamba"), tmp_path, max_staleness=0, steps=2)
     assert "cannot take a prefix tree" in run.store.notices[0] and max(series(run, "logprob_gap")) < 1e-4
 
 

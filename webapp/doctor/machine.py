@@ -172,7 +172,10 @@ def _ask(interpreter: Path, code: str, seconds: float) -> str:
     """The last line that `code` prints. Its process is killed before the check's own deadline passes."""
     try:
         done = subprocess.run(
-            [interpreter, "-c", code], capture_output=True, text=True, timeout=0.95 * seconds
+            [interpreter, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"],
+            capture_output=True,
+            text=True,
+            timeout=0.95 * seconds,
         )
     except subprocess.TimeoutExpired:
         raise TimeoutError from None

@@ -68,7 +68,7 @@ def test_a_template_whose_turns_end_in_plain_text_is_warned_of():
 async def test_reasoning_is_set_apart_from_an_answer_and_the_conversation_goes_on(template):
     reply, first, second = await two_turns(template, ANSWERS[template], {"role": "user", "content": "More."})
     assert reply.message == {"role": "assistant", "content": "red", "reasoning_content": "hm"}
-    assert exact_match(reply.text, {"answer": "red"}, "answer", False) == 1
+    assert exact_match(reply.text, [reply.message], {"answer": "red"}, "answer", False) == 1
     shown = templated(template).decode(second.prompt_ids)
     assert first.finish_reason == "stop" and "red" in shown and "More." in shown
     # Only Mistral's keeps the reasoning of earlier answers.

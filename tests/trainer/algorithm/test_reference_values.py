@@ -33,7 +33,8 @@ SETTINGS = {
 class Table:
     """A model whose logits are looked up. A prompt is one token: the number of its rollout."""
 
-    device, vocabulary, module = torch.device("cpu"), 8, SimpleNamespace(dtype=torch.float64)
+    device, vocabulary = torch.device("cpu"), 8
+    module = SimpleNamespace(get_output_embeddings=lambda: torch.nn.Linear(1, 1, dtype=torch.float64))
 
     def __init__(self, logits):
         self.tables = [torch.tensor(rows, dtype=torch.float64, requires_grad=True) for rows in logits]

@@ -48,7 +48,7 @@ async def test_the_8_bit_optimizer_follows_adamw_in_a_quarter_of_its_state_and_r
 
 
 async def test_auto_keeps_the_format_that_the_checkpoint_was_trained_on(tmp_path, monkeypatch):
-    config = configured(save_family(tmp_path / "model", "llama3"), {}, lora={"rank": 2})
+    config = configured(save_family(tmp_path / "model", "llama3"), {}, lora={"rank": 2}, precision="auto")
     with monkeypatch.context() as on_a_gpu:
         on_a_gpu.setattr("trainer.learner.models.prefers_bfloat16", lambda _: True)
         async with alone(config) as learner:

@@ -1,5 +1,4 @@
-import pytest
-from django.db import OperationalError, connection, transaction
+from django.db import connection
 
 from webapp.monitoring.database import PROBE
 
@@ -41,5 +40,7 @@ def test_a_full_database_disk_is_named_in_health_metrics_and_errors(api, browser
 
 
 def test_the_probe_needs_room_on_the_disk(db):
-    with pytest.raises(OperationalError, match="temp_file_limit"), transaction.atomic():
-        connection.cursor().execute(f"SET LOCAL temp_file_limit = 0; {PROBE}")
+    with connection.cursor() as cursor:
+        cursor.execute(PROBE.replace("SELECT", "EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT"))
+        cursor.nextset()
+        assert cursor.fetchone()[0][0]["Plan"]["Temp Written Blocks"] > 0
