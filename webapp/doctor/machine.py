@@ -172,7 +172,8 @@ def _ask(interpreter: Path, code: str, seconds: float) -> str:
     """The last line that `code` prints. Its process is killed before the check's own deadline passes."""
     try:
         done = subprocess.run(
-            [interpreter, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"],
+            [interpreter, "-c", code],
+            env=os.environ | {"PYTHONSAFEPATH": "1"},
             capture_output=True,
             text=True,
             timeout=0.95 * seconds,
