@@ -59,7 +59,9 @@ class ProbeReport:
         return [probe.message for probe in self.probes if probe.verdict == "warning"]
 
 
-async def probe_rewards(spec: EnvironmentSpec, tasks: Tasks, secrets: Mapping[str, str]) -> ProbeReport:
+async def probe_rewards(
+    spec: EnvironmentSpec, tasks: Tasks, secrets: Mapping[str, str], seconds: float | None = None
+) -> ProbeReport:
     """Raises `CoppiceError` if a reward cannot be loaded or a prompt cannot be rendered."""
     rows = [tasks.whole_row(index) for index in tasks.subset(SAMPLED_ROWS)]
     spread = rows[:: max(1, len(rows) // PROBED_TASKS)][:PROBED_TASKS]  # Files are often sorted by label.
@@ -69,11 +71,11 @@ async def probe_rewards(spec: EnvironmentSpec, tasks: Tasks, secrets: Mapping[st
         raise CoppiceError(f"A task of dataset '{tasks.name}' has no prompt: {error}.") from None
     async with open_scorer(spec.rewards, secrets) as scorer:
         try:
-            async with asyncio.timeout(PROBE_SECONDS):
+            async with asyncio.timeout(seconds := seconds or PROBE_SECONDS):
                 reading = await _find_reading(scorer, assignments, likely_readings(spec, tasks.columns))
                 return await _probe(scorer, assignments, rows, reading, spec, Redactor(secrets))
         except TimeoutError:
-            return ProbeReport(len(spread), f"The rewards were too slow to probe within {PROBE_SECONDS} s.")
+            return ProbeReport(len(spread), f"The rewards were too slow to probe within {seconds} s.")
 
 
 async def _score(

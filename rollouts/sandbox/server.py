@@ -45,7 +45,8 @@ class Channel:
     def answer(self, function: Callable[..., Any], arguments: Any = None) -> None:
         failed = False
         try:
-            line = json.dumps([self._question, {"value": function(**(arguments or {}))}])
+            value = function(**(arguments or {}))  # It may itself converse, and so reach a later question.
+            line = json.dumps([self._question, {"value": value}])
         except BaseException as error:
             failed = not (isinstance(error, SystemExit) and not error.code)
             line = json.dumps(

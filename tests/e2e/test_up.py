@@ -137,7 +137,7 @@ def test_a_killed_worker_is_reported_and_its_successor_ends_the_job_that_it_left
     worker.kill()
     wait_until_gone([job], 60)
     wait_until(lambda: own.get(f"runs/{run}/")["attempt"] == 2, 120, lambda: own.output)
-    assert "The worker was ended by signal 9" in own.output and "The worker was started again" in own.output
+    assert "The worker was killed (SIGKILL)" in own.output and "The worker was started again" in own.output
 
 
 @pytest.mark.full

@@ -138,7 +138,7 @@ async def test_a_capacity_of_one_is_waited_for(url):
 
 
 async def test_the_wait_for_another_clients_session_has_a_deadline(url):
-    async with opened(f"{url}/narrow") as other, other._server.episode({}, 10):
+    async with opened(f"{url}/narrow") as other, other._client.episode({}, 10):
         rollout = await episode(f"{url}/narrow", [], capacity_timeout=0.3)
     assert rollout.reward is None and "no free session for 0.3 s" in rollout.error
 

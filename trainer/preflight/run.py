@@ -55,6 +55,7 @@ from trainer.store.memory import MemoryStore
 
 Show = Callable[[str, list[Check], list[str]], Awaitable[None]]
 """Is given the phase, the checks and the notices whenever one of them changes."""
+PROBE_SECONDS = 20
 FAILURES = {
     "model": ("It could not be used.", "Check `model`, and the settings that the error names."),
     "environment": ("It could not be played.", "Edit the environment, and try its connection test."),
@@ -201,7 +202,9 @@ class _Trial:
                 and source.spec.provider.kind == "single_turn"
                 and self._config.loss.needs_rewards
             ):
-                report = await probe_rewards(source.spec, source.tasks, source.secrets)
+                report = await probe_rewards(source.spec, source.tasks, source.secrets, PROBE_SECONDS)
+                if not report.probes:
+                    await self._store.notify(report.summary)
                 advice = f"Try the rewards of '{source.name}' on the reward bench."
                 self._probed += [Problem("warning", each, advice) for each in report.warnings]
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from rollouts.chat.history import Exchange
+from rollouts.crashes import note_crash
 from rollouts.errors import ContextFull, CoppiceError, InfrastructureError
 from rollouts.policy import Policy, answering_exchange, exchanges_of
 from rollouts.providers.agent_ending import raise_if_refused, stop_reason_of
@@ -105,6 +106,8 @@ class Harness(Provider):
         answer = await self._choose_calls(process, policy)
         ending = "ran out of time" if exit_code is None else f"exited with {exit_code}"
         stop_reason = stop_reason_of(access, answer, timed_out=exit_code is None, ending=ending)
+        if exit_code and stop_reason != "context_full":
+            note_crash("agent", f"exit code {exit_code}", "")
         return Outcome(answer.conversation if answer else [], stop_reason, {"exit_code": exit_code})
 
     async def _choose_calls(self, process: Process, policy: Policy) -> Exchange | None:
