@@ -19,6 +19,6 @@ class Loader(AppLoader):
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "webapp.settings")
 _path = sys.path[:]
-app = Celery("coppice", loader=Loader, include=["webapp.execution.tasks"])
+app = Celery("coppice", loader=f"{__name__}:Loader", include=["webapp.execution.tasks"])
 sys.path[:] = _path  # Its support for Django has put that folder first.
 app.config_from_object("django.conf:settings", namespace="CELERY")
