@@ -129,6 +129,7 @@ def chat(page):
     expect(page.get_by_role("button", name="Serve it")).to_be_visible()
 
 
+@pytest.mark.full
 @pytest.mark.timeout(600)
 def test_a_working_day(page, instance, tiny_model):
     prepare_data(page, tiny_model)

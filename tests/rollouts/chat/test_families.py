@@ -209,6 +209,7 @@ async def test_a_conversation_goes_on_past_midnight(monkeypatch, calls_before_mi
             return datetime(2030, 1, 1) + timedelta(days=next(readings) >= calls_before_midnight)
 
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
+    monkeypatch.setattr("rollouts.policy.check_turn_shown", lambda *_: None)  # It would read the clock too.
     await policy.chat([*HELLO, (await policy.chat(HELLO, TOOLS)).message, RESULT], TOOLS)
     second = recorded_rollout(policy, Outcome([])).calls[1]
     assert next(readings) > 2 and second.parent == 0
