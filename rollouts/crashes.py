@@ -23,7 +23,8 @@ _noted: ContextVar[dict[str, str]] = ContextVar("crashes")
 @contextmanager
 def noting_crashes() -> Iterator[dict[str, str]]:
     """Of one rollout: the first message of each cause."""
-    token = _noted.set(crashes := {})
+    crashes: dict[str, str] = {}
+    token = _noted.set(crashes)
     try:
         yield crashes
     finally:

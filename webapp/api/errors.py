@@ -11,8 +11,8 @@ from rest_framework.views import exception_handler
 
 from rollouts.errors import InvalidInput, TooLarge
 from webapp.api.body_limit import too_large
+from webapp.database import describe_outage
 from webapp.errors import Conflict, NeedsCodePermission
-from webapp.monitoring.database import describe_outage
 
 WHOLE_BODY = "body"
 STATUSES = {TooLarge: 413, NeedsCodePermission: 403, InvalidInput: 400}

@@ -6,10 +6,10 @@ from pathlib import Path
 from django.db import Error as DatabaseError
 
 from webapp.broker import broker_is_up
+from webapp.database import database_state
 from webapp.execution.sweeper import sweep
 from webapp.jobs.timing import LEASE
 from webapp.local.terminal import complain, say
-from webapp.monitoring.database import database_state
 
 SWEEP_SECONDS = LEASE.total_seconds() / 4
 

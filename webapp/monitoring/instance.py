@@ -18,8 +18,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from webapp.broker import broker_is_up
+from webapp.database import database_state
 from webapp.jobs.models import ACTIVE, Status, job_models
-from webapp.monitoring.database import database_state
 from webapp.runs.models import Checkpoint, Run, Step
 from webapp.workers.models import Worker
 

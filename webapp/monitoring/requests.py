@@ -10,8 +10,8 @@ from http import HTTPMethod
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from prometheus_client import Counter, Histogram
 
+from webapp.database import DISK_FULL, is_disk_full
 from webapp.monitoring import logs
-from webapp.monitoring.database import DISK_FULL, is_disk_full
 
 logger = logging.getLogger(__name__)
 ID_HEADER = "X-Request-ID"

@@ -13,7 +13,7 @@ from webapp.accounts.authentication import bearer_secret
 from webapp.accounts.services import valid_token
 from webapp.broker import broker_is_up
 from webapp.celery import app
-from webapp.monitoring.database import database_state, describe_outage
+from webapp.database import database_state, describe_outage
 from webapp.monitoring.instance import InstanceCollector
 
 HOW_TO_ASK = "Send COPPICE_METRICS_TOKEN, or an administrator's API token, as 'Authorization: Bearer TOKEN'."

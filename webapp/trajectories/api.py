@@ -184,4 +184,4 @@ class GroupDetail(generics.RetrieveAPIView[Group]):
 def _options(serializer: type[Serializer[Any]], request: Request) -> dict[str, Any]:
     """Only its own parameters are read, so that one which nothing takes is warned of."""
     query = request.query_params
-    return validated(serializer, {name: query[name] for name in serializer().fields if name in query})
+    return validated(serializer, {name: query[name] for name in serializer().get_fields() if name in query})

@@ -1,6 +1,6 @@
 from django.db import connection
 
-from webapp.monitoring.database import PROBE
+from webapp.database import PROBE
 
 
 def test_healthz_names_the_missing_worker(client, db):
