@@ -20,7 +20,6 @@ TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
 def read_delimited(text: str, suffix: str) -> Table:
-    text = _undo_converted_line_ends(text)
     if hint := EXCEL_HINT.match(text):
         text = text[hint.end() :]  # Its line end stays, so that line numbers hold.
     layout = find_layout(text, suffix, declared=hint[1] if hint else None)
@@ -34,15 +33,6 @@ def read_delimited(text: str, suffix: str) -> Table:
             with suppress(InvalidInput):
                 return _read(text, replace(layout, dialect=replace(layout.dialect, quotes=False)))
         raise
-
-
-def _undo_converted_line_ends(text: str) -> str:
-    """An editor that saves CRLF or CR also changes the breaks inside cells. Mixed ends are left alone."""
-    if "\n" not in text:
-        return text.replace("\r", "\n")
-    if text.count("\r\n") == text.count("\n") == text.count("\r"):
-        return text.replace("\r\n", "\n")
-    return text
 
 
 def _read(text: str, layout: Layout) -> Table:

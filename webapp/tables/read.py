@@ -48,6 +48,7 @@ def read_table(file: BinaryIO, filename: str, sheet: str = "") -> Table:
         _refuse_other_formats(content[:4096])
         text = decode(content)
         del content  # Or the file would be held three times.
+        text = _undo_converted_line_ends(text)
         table = _read_text(text, PurePath(filename).suffix.lower())
     if not table.rows or not table.columns:
         raise invalid("the file has no rows of data")
@@ -73,6 +74,15 @@ def _refuse_other_formats(start: bytes) -> None:
     for signature, description in OTHER_FORMATS.items():
         if re.match(signature, start, re.DOTALL):
             raise invalid(f"the file is {description}")
+
+
+def _undo_converted_line_ends(text: str) -> str:
+    """An editor that saves CRLF or CR also changes the breaks inside cells. Mixed ends are left alone."""
+    if "\n" not in text:
+        return text.replace("\r", "\n")
+    if text.count("\r\n") == text.count("\n") == text.count("\r"):
+        return text.replace("\r\n", "\n")
+    return text
 
 
 def _read_text(text: str, suffix: str) -> Table:
