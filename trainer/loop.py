@@ -37,6 +37,7 @@ class Training:
     early_stopping: EarlyStopping
     saver: Saver
     base_checksums: dict[str, str]
+    teacher_checksums: dict[str, str]
     environments: list[str]
     evaluated_step: int | None = None
 
@@ -145,6 +146,7 @@ class Training:
             streak=self.early_stopping.streak,
             base_weights=self.learner.models.base_weights,
             base_checksums=self.base_checksums,
+            teacher_checksums=self.teacher_checksums,
         )
         await self.saver.save(manifest)
 

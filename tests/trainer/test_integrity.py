@@ -97,6 +97,14 @@ async def test_a_changed_base_is_refused_by_the_file_until_it_is_put_back(
     assert export_checkpoint(first, tmp_path / "export").logprob_gap < 1e-3
 
 
+async def test_a_run_does_not_go_on_with_another_teacher(tiny_model, tmp_path):
+    loss = {"name": "distill", "teacher": str(save_tiny_model(tmp_path / "teacher", seed=1))}
+    first = await saved(tiny_model, tmp_path / "run", loss=loss)
+    save_tiny_model(tmp_path / "teacher", seed=2)
+    with pytest.raises(CoppiceError, match="teacher has changed since step 1"):
+        await train(tiny_model, tmp_path / "rest", steps=2, loss=loss, resume_from=first)
+
+
 async def test_a_forks_adapter_finds_its_parent_after_a_move(tiny_model, tmp_path, monkeypatch):
     old, new, lora = tmp_path / "old", tmp_path / "new", {"rank": 2}
     fork = await saved(await saved(tiny_model, old / "1", lora=lora), old / "2", lora=lora)

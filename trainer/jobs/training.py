@@ -23,7 +23,7 @@ from trainer.jobs.assembly import (
     reporter,
     sampling_parts,
 )
-from trainer.learner.base_identity import base_checksums, check_base
+from trainer.learner.base_identity import check_unchanged, folder_checksums
 from trainer.learner.launch import Invite, open_learner
 from trainer.learner.learner import Learner
 from trainer.learner.saver import Saver
@@ -64,9 +64,11 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
         total_steps = config.total_steps(mixture.task_count)
         await store.record_total_steps(total_steps)
         folder = await fetch_model(config.model, manifest.model_revision if manifest else None, store)
-        if job.resume_from:
-            await asyncio.to_thread(check_base, job.resume_from)
-        checksums = await asyncio.to_thread(base_checksums, folder)
+        models = (config.model, config.loss.teacher_model)
+        base, teacher = [await asyncio.to_thread(folder_checksums, name) for name in models]
+        if manifest:
+            for name, then in zip(models, (manifest.base_checksums, manifest.teacher_checksums), strict=True):
+                check_unchanged(name, then, manifest.step)
         if job.link:
             await record_chat(await checked_chat(folder, config, mixture), store)
             await environments.aclose()  # The collectors open their own.
@@ -84,7 +86,8 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
             clock=StepClock(busy, manifest.train_seconds if manifest else 0.0),
             early_stopping=EarlyStopping(config, manifest),
             saver=Saver(learner, store, job.checkpoint_folder),
-            base_checksums=checksums,
+            base_checksums=base,
+            teacher_checksums=teacher,
             evaluated_step=job.evaluated_step,
         )
 

@@ -41,14 +41,21 @@ def base_checksums(folder: Path) -> dict[str, str]:
 
 
 def check_base(checkpoint: Path) -> None:
-    """A base that is gone is left to whoever needs it."""
     manifest = read_manifest(checkpoint)
-    if not manifest.base_checksums or not (folder := local_folder(manifest.model)):
+    check_unchanged(manifest.model, manifest.base_checksums, manifest.step)
+
+
+def folder_checksums(name: str | None) -> dict[str, str]:
+    return base_checksums(folder) if name and (folder := local_folder(name)) else {}
+
+
+def check_unchanged(name: str | None, then: dict[str, str], step: int) -> None:
+    """A model that is gone is left to whoever needs it."""
+    if not then or not (now := folder_checksums(name)):
         return
-    then, now = manifest.base_checksums, base_checksums(folder)
-    if changed := sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
+    if changed := sorted(file for file in then.keys() | now.keys() if then.get(file) != now.get(file)):
         raise CoppiceError(
-            f"The model in {manifest.model} has changed since step {manifest.step} was trained from it: "
+            f"The model in {name} has changed since step {step} was trained from it: "
             f"{', '.join(changed[:5])}. Put the original back, and try again."
         )
 

@@ -55,6 +55,7 @@ class Manifest:
     """How frozen weights were held. An adapter gives the trained model only on those same values."""
     base_checksums: dict[str, str] = field(default_factory=dict)
     """Of the files of `model`, if that is a folder."""
+    teacher_checksums: dict[str, str] = field(default_factory=dict)
 
 
 class NewerFormat(CoppiceError):
