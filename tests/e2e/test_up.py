@@ -186,3 +186,27 @@ def test_files_in_the_folder_where_it_is_started_are_never_executed(own, tiny_mo
     run = own.start().launch(own.create_environment(), tiny_model, steps=1, learner={"processes": 2})
     own.wait_for(run, "succeeded")
     assert not (tmp_path / "executed").exists()
+
+
+@pytest.mark.full
+def test_a_fork_goes_on_and_is_exported_after_the_home_has_moved(tiny_model, tmp_path):
+    old, new = Instance(tmp_path / "old"), Instance(tmp_path / "new")
+    try:
+        parent = old.start().launch(old.create_environment(), tiny_model, steps=1, lora={"rank": 2})
+        old.wait_for(parent, "succeeded")
+        [checkpoint] = old.results(f"runs/{parent}/checkpoints/")
+        fork = old.post(f"checkpoints/{checkpoint['id']}/forks/", config={"steps": 100_000})["id"]
+        old.wait_for(fork, step=1)
+        assert old.stop() == 0
+        old.home.rename(new.home)
+        [saved, *_] = new.start().results(f"runs/{fork}/checkpoints/")[::-1]
+        new.wait_for(fork, step=saved["step"] + 1)
+        new.post(f"runs/{fork}/stop/")
+        new.wait_for(fork, "stopped")
+        last = new.results(f"runs/{fork}/checkpoints/")[-1]["id"]
+        path = f"exports/{new.post(f'checkpoints/{last}/exports/', format='adapter')['id']}/"
+        wait_until(lambda: new.get(path)["ended_at"], 120, lambda: new.get(path))
+        assert new.get(path)["status"] == "succeeded", new.get(path)["error"]
+    finally:
+        new.discard()
+        old.discard()
