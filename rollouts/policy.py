@@ -154,6 +154,8 @@ def recorded_rollout(policy: Policy, outcome: Outcome) -> Rollout:
         parent = exchange.call.parent
         shown_before = 0 if parent is None else len(exchanges[parent].asked) + 1
         exchange.call.messages = [*exchange.asked[shown_before:], exchange.reply.message]
+        if parent is None or exchanges[parent].tools != exchange.tools:
+            exchange.call.tools = list(exchange.tools)
     # The outcome's last reply need not be the last to arrive: a side call may have come after it.
     said = {gist(message) for message in outcome.messages if message.get("role") == "assistant"}
     shown = [exchange for exchange in exchanges if gist(exchange.reply.message) in said]

@@ -80,6 +80,8 @@ class Call:
     """The index, among its rollout's calls, of the call that this one continues."""
     messages: list[Message] = field(default_factory=list)
     """For reading only: the messages that this call added to its parent's, with the reply last."""
+    tools: list[dict[str, Any]] | None = None
+    """For reading only: the tool schemas that it was offered. None if they are its parent's, or not recorded."""
 
     @property
     def ids(self) -> list[int]:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rollouts.collection.deterministic_batching import DeterministicBatcher, Room
@@ -35,6 +36,7 @@ class Round:
     total_steps: int | None = None
     batcher: DeterministicBatcher | None = None
     """Takes the place of the sampler's engine, in a deterministic run."""
+    make_policy: Callable[..., Policy] = Policy
 
 
 class GroupRunner:
@@ -61,13 +63,14 @@ class GroupRunner:
         self, siblings: asyncio.TaskGroup, task: Task, round_: Round, seed: int
     ) -> asyncio.Task[Rollout]:
         if not (batcher := round_.batcher):
-            return siblings.create_task(self._retrying(task, round_.sampler, seed))
+            return siblings.create_task(self._retrying(task, round_, seed))
         seat = batcher.seat(self._room)
-        playing = siblings.create_task(self._retrying(task, replace(round_.sampler, engine=seat), seed))
+        seated = replace(round_, sampler=replace(round_.sampler, engine=seat))
+        playing = siblings.create_task(self._retrying(task, seated, seed))
         playing.add_done_callback(lambda _: batcher.leave(seat))
         return playing
 
-    async def _retrying(self, task: Task, sampler: Sampler, seed: int) -> Rollout:
+    async def _retrying(self, task: Task, round_: Round, seed: int) -> Rollout:
         spec, retries = self.spec, itertools.count()
 
         @retried(
@@ -75,8 +78,8 @@ class GroupRunner:
         )
         async def play() -> Rollout:
             retry = next(retries)
-            policy = Policy(
-                sampler, derive_seed(seed, retry) if retry else seed, self._redact, spec.train_calls
+            policy = round_.make_policy(
+                round_.sampler, derive_seed(seed, retry) if retry else seed, self._redact, spec.train_calls
             )
             async with self._slots:
                 with noting_crashes() as crashes:

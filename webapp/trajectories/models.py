@@ -130,6 +130,11 @@ class Call(models.Model):
         help_text="False if it is kept out of the loss, or belongs to an evaluation."
     )
     messages = ExactJSONField(help_text="The messages that it added to its parent's, with the reply last.")
+    tools = ExactJSONField(
+        null=True,
+        blank=True,
+        help_text="The schemas offered. Null if they are its parent's, or not recorded.",
+    )
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["rollout", "index"], name="one_call_per_index")]

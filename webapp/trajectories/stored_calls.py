@@ -6,7 +6,16 @@ from typing import Any
 from rollouts import types
 from webapp.trajectories.models import Rollout
 
-SAME_IN_CALL = ("parent", "output_ids", "logprobs", "versions", "finish_reason", "trained", "messages")
+SAME_IN_CALL = (
+    "parent",
+    "output_ids",
+    "logprobs",
+    "versions",
+    "finish_reason",
+    "trained",
+    "messages",
+    "tools",
+)
 """The fields that a call and its row hold alike."""
 
 
