@@ -98,6 +98,8 @@ class Score:
     """Extra columns to show with the rollout, such as a judge's reasoning."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Extra numbers to average and chart for each step."""
+    weight: float = field(default=1.0, compare=False)
+    """Its component's weight, which the scorer fills in."""
 
 
 @dataclass

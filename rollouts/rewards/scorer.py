@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from rollouts.rewards.base import Assignment, Reward
@@ -29,7 +30,7 @@ class Scorer:
         verdicts = await asyncio.gather(*(verdict(*component) for component in self._components))
         for index, rollout in enumerate(rollouts):
             scored = [(config, scores[index]) for config, scores in verdicts]
-            rollout.scores = {config.label: score for config, score in scored}
+            rollout.scores = {config.label: replace(score, weight=config.weight) for config, score in scored}
             errors = [
                 f"Reward '{config.label}' failed. {score.error}" for config, score in scored if score.error
             ]

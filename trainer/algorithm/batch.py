@@ -31,14 +31,14 @@ class Batch:
 
 def make_batch(groups: Sequence[Group], config: RunConfig) -> Batch:
     """Also records its decisions on the rollouts: each one's `advantage`, and each call's `trained`."""
-    rewards = [[rollout.reward for rollout in group.rollouts] for group in groups]
-    for group, values in zip(groups, advantages(rewards, config.advantage), strict=True):
+    by_group = advantages([group.rollouts for group in groups], config.advantage)
+    for group, values in zip(groups, by_group, strict=True):
         for rollout, advantage in zip(group.rollouts, values, strict=True):
             rollout.advantage = advantage
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     traces_dropped = sum(_leave_out_calls(rollout, config) for rollout in rollouts)
     counted = [(rollout, tokens) for rollout in rollouts if (tokens := _trained_tokens(rollout))]
-    flat = {group.id for group, values in zip(groups, rewards, strict=True) if is_flat(values)}
+    flat = {group.id for group in groups if is_flat(group.rollouts, config.advantage)}
     if not config.loss.needs_rewards:
         return Batch(samples_of(counted, config), set(), traces_dropped)
     return Batch(samples_of(counted, config) if len(flat) < len(groups) else [], flat, traces_dropped)

@@ -1,6 +1,6 @@
 """The sections of a run's settings."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -44,6 +44,20 @@ class AdvantageConfig(Settings):
     """Subtract the group's mean, or the mean of the other rollouts."""
     scale: Literal["group", "batch", "none"] = "group"
     """Divide by the standard deviation of the group's rewards, of the step's, or not. `none` for `dr_grpo`."""
+    aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    """`normalize_then_sum` (GDPO) normalises each reward component within its group first. `scale` is then `batch`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _scale_follows_aggregation(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("aggregation") != "normalize_then_sum":
+            return data
+        if data.get("scale") == "group":  # It would blow up what is left of components that all but cancel.
+            problem = (
+                "normalize_then_sum has already scaled by the group. Choose batch, as TRL does, or none."
+            )
+            raise InvalidInput({"advantage.scale": problem})
+        return {"scale": "batch", **data}
 
 
 class LoraConfig(Settings):

@@ -13,7 +13,7 @@ import torch
 from rollouts.crashes import MAX_CAUSES, crash_counts
 from rollouts.traces import traces
 from rollouts.types import Group, Rollout
-from trainer.algorithm.advantages import is_flat, spread
+from trainer.algorithm.advantages import spread
 from trainer.algorithm.batch import Batch
 
 
@@ -80,7 +80,7 @@ def environment_metrics(groups: Sequence[Group], names: Sequence[str]) -> dict[s
     metrics: dict[str, dict[str, float | None]] = defaultdict(dict)
     for name, own in by_environment(groups, names).items():
         rollouts = [rollout for group in own for rollout in group.rollouts]
-        flat = (is_flat([rollout.reward for rollout in group.rollouts]) for group in own)
+        flat = (not any(rollout.advantage for rollout in group.rollouts) for group in own)
         metrics["environment_reward"][name] = mean(rollout.reward for rollout in rollouts)
         metrics["environment_groups"][name] = len(own)
         metrics["environment_flat_share"][name] = mean(flat)

@@ -49,7 +49,8 @@ def check_rewards(
         return Check("rewards", "skipped", "No rollout was played to its end.")
     rewards = [[each.reward for each in group.rollouts] for group in groups]
     scored = [each.reward for each in played if each.reward is not None]
-    flat, truncated = sum(map(is_flat, rewards)), sum(each.truncated for each in played)
+    flat = sum(is_flat(group.rollouts, config.advantage) for group in groups)
+    truncated = sum(each.truncated for each in played)
     findings = [*_truncation(config, truncated, len(played))]
     summary = f"Rewards differ within {len(groups) - flat} of {counted(len(groups), 'group')}."
     if not config.loss.needs_rewards:
@@ -72,7 +73,7 @@ def check_rewards(
         flat_share=flat / len(groups),
         truncated_share=truncated / len(played),
         length_mean=mean(each.output_tokens for each in played),
-        groups=[_shown(group, names) for group in groups[:SHOWN_GROUPS]],
+        groups=[_shown(group, names, config) for group in groups[:SHOWN_GROUPS]],
     )
 
 
@@ -133,7 +134,7 @@ def _truncation(config: RunConfig, truncated: int, played: int) -> list[Problem]
     ]
 
 
-def _shown(group: Group, names: Sequence[str]) -> dict[str, Any]:
+def _shown(group: Group, names: Sequence[str], config: RunConfig) -> dict[str, Any]:
     rewards = [each.reward for each in group.rollouts]
     ranked = sorted(group.rollouts, key=lambda each: (each.reward is None, -(each.reward or 0)))
     if len(ranked) > SHOWN_ROLLOUTS:
@@ -146,7 +147,7 @@ def _shown(group: Group, names: Sequence[str]) -> dict[str, Any]:
         "rewards": rewards,
         "reward_mean": mean(rewards),
         "reward_std": spread(rewards),
-        "flat": is_flat(rewards),
+        "flat": is_flat(group.rollouts, config.advantage),
         "samples": [
             {
                 "reply": excerpt(each.completion, SHOWN_REPLY),

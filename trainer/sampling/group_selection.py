@@ -31,7 +31,7 @@ async def take_groups(
         ids = await _chosen(store, collection, config, version)
         loaded |= {group.id: group for group in await store.load([id_ for id_ in ids if id_ not in loaded])}
         groups = [loaded[id_] for id_ in ids]
-        flat = [group for group in groups if is_flat([rollout.reward for rollout in group.rollouts])]
+        flat = [group for group in groups if is_flat(group.rollouts, config.advantage)]
         if not (flat := flat[: refills - len(replaced)]):
             return groups, replaced
         for rollout in (rollout for group in flat for rollout in group.rollouts):

@@ -8,6 +8,9 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.base import Assignment
 from rollouts.rewards.config import EnvironmentReward
+from trainer.algorithm.advantages import aggregated
+from trainer.config.sections import AdvantageConfig
+from webapp.bench.rankings import Change, change_of
 from webapp.environments.models import Dataset
 from webapp.runs.models import RunEnvironment
 from webapp.trajectories.models import Group, Rollout
@@ -24,7 +27,17 @@ class StoredGroup:
     rollouts: list[types.Rollout]
     """Copies without their scores."""
     rollout_ids: list[int]
-    rewards_before: list[float | None]
+    before: list[types.Rollout]
+    """As they are stored."""
+    advantage: AdvantageConfig
+
+    @property
+    def rewards_before(self) -> list[float | None]:
+        return [rollout.reward for rollout in self.before]
+
+    def change(self) -> Change:
+        """What became of the order that the run learns from, once `rollouts` are scored again."""
+        return change_of(aggregated(self.before, self.advantage), aggregated(self.rollouts, self.advantage))
 
 
 def whole_rows(dataset: Dataset, indices: Sequence[int]) -> dict[int, types.Row]:
@@ -43,6 +56,7 @@ def load_stored(played: RunEnvironment, ids: Sequence[int], edited: EnvironmentS
         for held_out, dataset in ((False, played.dataset), (True, played.held_out))
         if dataset
     }
+    advantage = AdvantageConfig.model_validate(played.run.config.get("advantage", {}))
     rollout_ids: dict[int, list[int]] = {id_: [] for id_ in ids}
     for group_id, id_ in Rollout.objects.filter(group__in=ids).order_by("index").values_list("group", "id"):
         rollout_ids[group_id].append(id_)
@@ -58,7 +72,8 @@ def load_stored(played: RunEnvironment, ids: Sequence[int], edited: EnvironmentS
             assignment=assignment_of(spec, row, record.version, played.run.total_steps),
             rollouts=[_unscored(rollout, own) for rollout in group.rollouts],
             rollout_ids=rollout_ids[group.id],
-            rewards_before=[rollout.reward for rollout in group.rollouts],
+            before=group.rollouts,
+            advantage=advantage,
         )
 
     return [stored(group) for group in groups]

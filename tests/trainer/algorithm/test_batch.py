@@ -75,12 +75,14 @@ def test_distillation_needs_no_reward_but_a_finished_rollout():
 
 
 def test_nearly_equal_rewards_give_bounded_advantages_and_equal_ones_exactly_zero():
-    nearly, equal = advantages([[0.35] * 7 + [0.0], [0.35] * 8], AdvantageConfig(baseline="leave_one_out"))
+    groups = [rollout(0.35)] * 7 + [rollout(0.0)], [rollout(0.35)] * 8
+    nearly, equal = advantages(groups, AdvantageConfig(baseline="leave_one_out"))
     assert max(map(abs, nearly)) < 3 and equal == [0.0] * 8
 
 
 def test_the_batch_scale_is_the_whole_steps_spread():
-    found = advantages([[0.0, 2.0], [4.0, 6.0, None]], AdvantageConfig(scale="batch"))
+    groups = [[rollout(reward) for reward in rewards] for rewards in ([0.0, 2.0], [4.0, 6.0, None])]
+    found = advantages(groups, AdvantageConfig(scale="batch"))
     size = 1 / ((20 / 3) ** 0.5 + 1e-4)
     assert found == [pytest.approx([-size, size]), pytest.approx([-size, size, None])]
 

@@ -81,4 +81,5 @@ def test_loss_and_gradient(name, budget):
 @pytest.mark.parametrize("case", REFERENCE["advantages"])
 def test_advantages(case):
     config = AdvantageConfig(baseline=case["baseline"], scale=case["scale"])
-    assert advantages([case["rewards"]], config)[0] == pytest.approx(case["expected"], abs=1e-6)
+    group = [Rollout([], reward=reward) for reward in case["rewards"]]
+    assert advantages([group], config)[0] == pytest.approx(case["expected"], abs=1e-6)

@@ -67,7 +67,7 @@ class Driver:
         del self.open[:3]
 
     def replace(self):
-        if self.finished and is_flat([each.reward for each in self.finished[0].rollouts]):
+        if self.finished and is_flat(self.finished[0].rollouts, self.run.parsed_config().advantage):
             self.replaced.append(self.finished.pop(0))
             self.call("replace", [self.replaced[-1].id])
 
