@@ -4,6 +4,7 @@
 FROM python:3.12-slim-trixie AS wheel
 WORKDIR /source
 COPY LICENSE README.md constraints.txt pyproject.toml ./
+COPY client/coppice client/coppice
 COPY rollouts rollouts
 COPY templates templates
 COPY trainer trainer

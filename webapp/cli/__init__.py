@@ -1,14 +1,14 @@
 """The `coppice` command. Each subcommand imports what it needs when it runs, which keeps `--help` quick."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 if TYPE_CHECKING:
-    from webapp.cli.client import Client
+    from coppice.connection import Connection
 
 app = typer.Typer(
     help="Train language models and agents by reinforcement learning. COPPICE_HOME holds the data.",
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 export = typer.Typer(help="Download a checkpoint or rollouts.", no_args_is_help=True)
 app.add_typer(export, name="export")
+
+PATIENCE_SECONDS = 30
 
 RunId = Annotated[int, typer.Argument(min=1, help="The run's id.")]
 Url = Annotated[
@@ -32,7 +34,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exi
 
 
 @contextmanager
-def _errors_as_messages() -> Iterator[None]:
+def _errors_as_messages(*others: type[Exception]) -> Iterator[None]:
     from rollouts.errors import CoppiceError
     from webapp.local.terminal import complain
 
@@ -40,7 +42,7 @@ def _errors_as_messages() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # A reader such as `head` has had enough, and Typer ends quietly.
-    except (CoppiceError, OSError) as error:
+    except (CoppiceError, OSError, *others) as error:
         complain(str(error))
         raise typer.Exit(1) from None
 
@@ -116,11 +118,17 @@ def sign_in_link(user: Annotated[str | None, typer.Argument(help="The owner, unl
         print(new_sign_in_link(instance_home(), user))
 
 
-@contextmanager
-def _connected(url: str | None) -> Iterator["Client"]:
-    from webapp.cli.client import connect
+def _connect(url: str | None) -> "closing[Connection]":
+    from coppice.discovery import connect
 
-    with _errors_as_messages(), connect(url) as client:
+    return closing(connect(url, None, patience=PATIENCE_SECONDS, option="--url"))
+
+
+@contextmanager
+def _connected(url: str | None) -> Iterator["Connection"]:
+    from coppice import CoppiceError
+
+    with _errors_as_messages(CoppiceError), _connect(url) as client:
         yield client
 
 
@@ -134,10 +142,11 @@ def run(
     url: Url = None,
 ) -> None:
     """Submit a run and follow it. Exits with 0 only if it succeeds; Ctrl-C leaves it running."""
+    from coppice import CoppiceError
     from webapp.cli.submit import submit
 
-    with _errors_as_messages():
-        code = submit(file, url, key=key, detach=detach)
+    with _errors_as_messages(CoppiceError):
+        code = submit(file, lambda: _connect(url), key=key, detach=detach)
     raise typer.Exit(code)
 
 
@@ -179,7 +188,7 @@ def follow(
     from webapp.cli import following
 
     with _connected(url) as client:
-        found = client.run(run)
+        found = client.record("run", run)
         code = following.follow_as_json(client, run) if as_json else following.follow(client, found)
     raise typer.Exit(code)
 

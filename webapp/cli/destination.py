@@ -2,8 +2,6 @@
 
 import json
 import sys
-import tempfile
-import zipfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,8 +15,9 @@ from rich.progress import (
     TransferSpeedColumn,
 )
 
+from coppice.connection import Connection
+from coppice.exports import saving, unused_folder
 from rollouts.errors import CoppiceError
-from webapp.cli.client import Client
 from webapp.local.terminal import error_console, say
 
 STANDARD_OUTPUT = Path("-")
@@ -37,7 +36,7 @@ class Destination:
         if self._has_both:
             raise CoppiceError("Give --output or --folder, not both.")
         if self._folder:
-            return _unused_folder(self._folder.resolve())
+            return unused_folder(self._folder.resolve(), "--folder")
         if self._output == STANDARD_OUTPUT:
             return STANDARD_OUTPUT
         path = self._output / default_name if self._output.is_dir() else self._output
@@ -50,16 +49,13 @@ class Destination:
         return path
 
     def download(
-        self, client: Client, route: str, query: dict[str, Any], path: Path, facts: dict[str, Any]
+        self, client: Connection, route: str, query: dict[str, Any], path: Path, facts: dict[str, Any]
     ) -> None:
         if path == STANDARD_OUTPUT:
             _copy(client, route, query, sys.stdout.buffer)
             return
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".coppice-") as scratch:
-            partial = Path(scratch) / "download"
-            with partial.open("wb") as file:
-                size = _copy(client, route, query, file)
-            (_unpacked(partial) if self._folder else partial).replace(path)
+        with saving(path, unpack=bool(self._folder)) as file:
+            size = _copy(client, route, query, file)
         self.tell(
             f"Saved {path} ({decimal(size)}).", {"path": str(path.resolve()), "size_bytes": size, **facts}
         )
@@ -71,26 +67,7 @@ class Destination:
             say(outcome, "green")
 
 
-def _unused_folder(folder: Path) -> Path:
-    """Not even --force replaces one: a slip of the hand would delete whatever it holds."""
-    if not folder.parent.is_dir():
-        raise CoppiceError(f"There is no folder {folder.parent}.")
-    if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
-        raise CoppiceError(f"{folder} is in use. Remove it, or give another --folder.")
-    return folder
-
-
-def _unpacked(archive: Path) -> Path:
-    (folder := archive.with_name("unpacked")).mkdir()
-    try:
-        with zipfile.ZipFile(archive) as packed:
-            packed.extractall(folder)  # It makes no links, and keeps every name within the folder.
-    except zipfile.BadZipFile as error:
-        raise CoppiceError(f"The download is damaged: {error}") from None
-    return folder
-
-
-def _copy(client: Client, route: str, query: dict[str, Any], file: IO[bytes]) -> int:
+def _copy(client: Connection, route: str, query: dict[str, Any], file: IO[bytes]) -> int:
     columns = SpinnerColumn(), BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     is_shown = error_console.is_terminal and not file.isatty()
     bar = Progress(

@@ -1,25 +1,22 @@
 """`coppice list`, `stop`, `pause` and `resume`."""
 
 import json
-import time
 from datetime import datetime
 from itertools import islice
 from typing import Any
 
 from rich.table import Column, Table
 
+from coppice import run as remote
+from coppice.connection import Connection
 from rollouts.errors import CoppiceError
-from webapp.cli.client import Client, patiently
-from webapp.cli.following import POLL_SECONDS
 from webapp.local.terminal import console, error_console, plain, say
 
 COLOURS = {"running": "blue", "succeeded": "green", "paused": "yellow", "failed": "red"}
-WIND_DOWN_SECONDS = 400
-"""Longer than a worker gives a run to save, and than a dead worker's lease then takes to lapse."""
 UNWRAPPED_WIDTH = 1000
 
 
-def list_runs(client: Client, filters: dict[str, Any], *, limit: int, as_json: bool) -> None:
+def list_runs(client: Connection, filters: dict[str, Any], *, limit: int, as_json: bool) -> None:
     given = {name: value for name, value in filters.items() if value is not None}
     found = list(islice(client.each("runs/", **given, page_size=min(limit + 1, 1000)), limit + 1))
     if as_json:
@@ -57,15 +54,9 @@ def _table(runs: list[dict[str, Any]]) -> Table:
     return table
 
 
-def change_status(client: Client, run_id: int, action: str, *, wait: bool, as_json: bool) -> None:
-    client.run(run_id)
-    run = client.request("POST", f"runs/{run_id}/{action}/")
-    deadline = time.monotonic() + WIND_DOWN_SECONDS
-    while wait and run["requested"]:
-        if time.monotonic() > deadline:
-            raise CoppiceError(f"Run {run_id} is still winding down after {WIND_DOWN_SECONDS} s.")
-        time.sleep(POLL_SECONDS)
-        run = patiently(client.run, run_id)
+def change_status(client: Connection, run_id: int, action: str, *, wait: bool, as_json: bool) -> None:
+    client.record("run", run_id)
+    run = remote.change_status(client, run_id, action, wait=wait)
     if as_json:
         print(json.dumps(run, indent=2))
     elif run["requested"]:

@@ -3,6 +3,7 @@
 Whatever imports a model is imported late, because settings can load only once the services have addresses.
 """
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -59,6 +60,7 @@ def up(home: Path, host: str, port: int, demo: bool, with_worker: bool = True) -
                 provide_bubblewrap()  # Here, where its download shows.
 
         url = local_url(host, listener)
+        (home / "python").write_text(sys.executable)  # With it, a client that lacks the service gets a token.
         started.enter_context(published_url(home, url))
         children = [start_web_server(home, listener, guard)]
         started.callback(children[0].stop, lambda: interrupts.hurried)

@@ -1,11 +1,9 @@
-from contextlib import closing
-
 import pytest
 
+import coppice
 from webapp.accounts.models import User
 from webapp.accounts.services import create_token
 from webapp.broker import broker_client
-from webapp.cli import client as cli
 
 
 def end_the_minute(*_):
@@ -53,22 +51,14 @@ def test_nothing_is_refused_while_the_broker_is_down(two_a_minute, broker_down, 
     assert "not limited while the broker is away" in caplog.text
 
 
-def test_the_command_line_waits_and_sends_again(server, two_a_minute, owner, monkeypatch, tmp_path):
-    class Clock:
-        waits = []
+def test_the_client_waits_and_sends_again(server, two_a_minute, owner, monkeypatch):
+    waits = []
+    monkeypatch.setattr("coppice.connection.pause", lambda seconds: (waits.append(seconds), end_the_minute()))
+    with coppice.Client(f"http://{server}", create_token(owner, "cli")[1]) as client:
+        uploads = [client.upload([{"text": "one"}, {"text": "two"}]) for _ in range(4)]
+        assert client.request("GET", f"datasets/{uploads[2].id}/")["row_count"] == 2
+        assert len(waits) == 2 and all(1 <= each <= 60 for each in waits)
 
-        def sleep(self, seconds):
-            self.waits.append(seconds)
-            end_the_minute()
-
-    monkeypatch.setattr("tenacity.nap.time", Clock())
-    (file := tmp_path / "rows.csv").write_text("text\none\ntwo\n")
-    with closing(cli.Client(f"http://{server}", create_token(owner, "cli")[1], use_proxy=False)) as client:
-        uploads = [client.upload(file, "rows", None) for _ in range(4)]
-        with client.download(f"datasets/{uploads[2]}/", {}) as response:
-            assert b'"row_count":2' in response.read()
-        assert len(Clock.waits) == 2 and all(1 <= each <= 60 for each in Clock.waits)
-
-        monkeypatch.setattr(cli, "RATE_LIMIT_SECONDS", 0)
-        with pytest.raises(cli.Refused, match="throttled"):
-            [client.results("runs/") for _ in range(3)]
+        monkeypatch.setattr("coppice.connection.RATE_LIMIT_SECONDS", 0)
+        with pytest.raises(coppice.ApiError, match="throttled"):
+            [client.runs() for _ in range(3)]

@@ -9,7 +9,8 @@ import pytest
 from django.db import connection
 from typer.testing import CliRunner
 
-from webapp.cli import app, following
+from coppice.connection import Connection
+from webapp.cli import app
 from webapp.environments.models import Dataset, Environment
 from webapp.runs.models import Checkpoint, Evaluation, Export, Run, emit
 
@@ -23,7 +24,7 @@ config: {model: m}
 def coppice(server, bearer, tmp_path, monkeypatch, settings):
     settings.COPPICE_HOME = tmp_path / "home"
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(following, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr("coppice.following.POLL_SECONDS", 0.05)
     variables = {"COPPICE_URL": f"http://{server}", "COPPICE_TOKEN": bearer["Authorization"].split()[1]}
 
     def command(*arguments, code=0):
@@ -116,8 +117,8 @@ def test_a_push_is_awaited_and_downloads_nothing(coppice, run, checkpoint, tmp_p
     command = ("export", "checkpoint", run.pk, "--push", "team/router")
     assert "not ready" in coppice(*command, "--timeout", 0, code=1)
     done = {"status": "succeeded", "hub_url": "https://hub.invalid/team/router"}
-    monkeypatch.setattr("webapp.cli.exporting.POLL_SECONDS", 0)
-    monkeypatch.setattr("webapp.cli.exporting.patiently", lambda ask, *request: ask(*request) | done)
+    read = Connection.record
+    monkeypatch.setattr(Connection, "record", lambda *request: read(*request) | done)
     assert json.loads(coppice(*command, "--json"))["hub_url"] == done["hub_url"]
     assert done["hub_url"] in coppice(*command, "--public")
     assert sorted(Export.objects.values_list("hub_visibility", flat=True)) == ["private", "public"]

@@ -1,0 +1,133 @@
+"""The client of one instance."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from coppice import launching, tables
+from coppice.discovery import connect
+from coppice.environments import Definition, define
+from coppice.errors import CoppiceError
+from coppice.records import Dataset, Environment, Json
+from coppice.run import Run
+
+AnyEnvironment = int | Environment | Mapping[str, Any]
+
+
+class BaseClient:
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        project: int | None = None,
+        patience: float = 300,
+    ) -> None:
+        self._connection = connect(url, token, patience=patience)
+        self.url, self.project = self._connection.url, project
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class Client(BaseClient):
+    """Talks to `url` or `COPPICE_URL` with `token` or `COPPICE_TOKEN`, or else to this machine's instance.
+
+    What it creates goes into `project`. It outlasts an outage of the server of `patience` seconds.
+    Threads may share it.
+    """
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def upload(self, data: Any, name: str | None = None) -> Dataset:
+        """Stores a dataset: a file's path, dicts, a pandas, polars or Arrow table, or a `datasets.Dataset`."""
+        with tempfile.TemporaryDirectory() as scratch:
+            path = tables.as_file(data, "data", Path(scratch))
+            return Dataset(tables.upload(self._connection, path, name or path.stem, self.project))
+
+    def create_environment(self, name: str, **settings: Any) -> Environment:
+        """Takes an environment's settings, and uploads what they refer to.
+
+        `dataset` and `eval_dataset` are ids, `Dataset`s, or what `upload` takes. `rewards` and `tools` may be
+        functions, whose source is sent. `files` are paths of files and folders.
+        """
+        with tempfile.TemporaryDirectory() as scratch:
+            return Environment(define(settings, name, Path(scratch)).create(self._connection, self.project))
+
+    def launch(
+        self,
+        environment: AnyEnvironment | None = None,
+        config: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        environments: Sequence[Mapping[str, Any]] = (),
+        kind: Literal["training", "evaluation"] = "training",
+        checkpoint: int | None = None,
+        priority: int = 0,
+        key: str | None = None,
+    ) -> Run:
+        """Queues a run. `environment` is an id, an `Environment`, or a dict of what `create_environment` takes.
+
+        To mix several, give `environments`: dicts of `environment` and `weight`.
+        With the same `key`, settings, code and data, a second call gives the first one's run.
+        """
+        launching.check_key(key)
+        if (environment is None) == (not environments):
+            raise CoppiceError("Give either environment or environments.")
+        if any("environment" not in each or set(each) - {"environment", "weight"} for each in environments):
+            raise CoppiceError("environments: Each is a dict of `environment` and, optionally, `weight`.")
+        entries = environments or [{"environment": environment}]
+        name = name or _default_name(entries[0]["environment"], config or {})
+        body = {"name": name, "kind": kind, "checkpoint": checkpoint, "project": self.project}
+        body |= {
+            "priority": priority,
+            "config": json.loads(json.dumps(config or {}, default=tables.json_value)),
+        }
+        with tempfile.TemporaryDirectory() as scratch:
+            names = [f"{name[:190]} {at + 1}" if environments else name for at in range(len(entries))]
+            mix = [
+                (_resolved(each["environment"], default, Path(scratch)), each.get("weight", 1.0))
+                for each, default in zip(entries, names, strict=True)
+            ]
+            return Run(self._connection, launching.launch(self._connection, body, mix, key=key)[0])
+
+    def run(self, id: int) -> Run:
+        return Run(self._connection, self._connection.record("run", id))
+
+    def runs(self, *, limit: int | None = None, **filters: Any) -> list[Run]:
+        """Newest first. Takes the filters of `GET runs/`."""
+        found = islice(self._connection.each("runs/", **filters), limit)
+        return [Run(self._connection, record) for record in found]
+
+    def request(self, method: str, path: str, **options: Any) -> Any:
+        """The JSON that any route under `/api/v1/` answers. Takes httpx's `params`, `json` and the like."""
+        return self._connection.request(method, path, **options)
+
+    def results(self, path: str, **filters: Any) -> list[Json]:
+        """Every page of any list under `/api/v1/`."""
+        return self._connection.results(path, **filters)
+
+
+def _resolved(environment: Any, default_name: str, scratch: Path) -> Definition | int:
+    if isinstance(environment, Mapping):
+        return define(environment, default_name, scratch)
+    if isinstance(environment, Environment):
+        return environment.id
+    if type(environment) is not int:
+        raise CoppiceError("environment: Give an id, an Environment or a dict of settings.")
+    return environment
+
+
+def _default_name(environment: Any, config: Mapping[str, Any]) -> str:
+    named = (
+        environment.get("name") if isinstance(environment, Mapping) else getattr(environment, "name", None)
+    )
+    return str(named or Path(os.fspath(config.get("model", ""))).name or "Run")[: tables.MAX_NAME_LENGTH]

@@ -1,0 +1,95 @@
+"""Rows, dataframes and `datasets.Dataset`s as a file to upload. None of their libraries is imported."""
+
+import base64
+import datetime
+import decimal
+import io
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from coppice.connection import UPLOAD_TIMEOUT, Connection
+from coppice.errors import CoppiceError
+from coppice.records import Json
+
+MAX_NAME_LENGTH = 200
+
+
+def upload(connection: Connection, path: Path, name: str, project: int | None) -> Json:
+    fields: Json = {"name": name} if project is None else {"name": name, "project": project}
+    with path.open("rb") as file:
+        files = {"file": (path.name, file)}
+        return dict(connection.request("POST", "datasets/", data=fields, files=files, timeout=UPLOAD_TIMEOUT))
+
+
+def as_file(data: Any, field: str, scratch: Path) -> Path:
+    """A path as it is, and anything else as JSONL within `scratch`."""
+    if isinstance(data, str | os.PathLike):
+        if not (path := Path(data).expanduser()).is_file():
+            raise CoppiceError(f"{field}: There is no file {path}.")
+        return path
+    path = Path(tempfile.mkdtemp(dir=scratch)) / "rows.jsonl"
+    with path.open("w", encoding="utf-8") as file:
+        for index, row in enumerate(_rows(data, field)):
+            if not isinstance(row, Mapping):
+                raise CoppiceError(f"{field}: Row {index} is a {type(row).__name__}, and should be a dict.")
+            try:
+                file.write(json.dumps(dict(row), default=json_value, ensure_ascii=False) + "\n")
+            except (TypeError, ValueError) as error:
+                raise CoppiceError(f"{field}: Row {index}, column '{_bad_column(row)}': {error}") from None
+    return path
+
+
+def _rows(data: Any, field: str) -> Iterable[Any]:
+    if isinstance(data, Mapping):
+        keys = ", ".join(map(str, list(data)[:10]))
+        raise CoppiceError(f"{field}: Give a list of rows or one split, not a mapping of {keys}.")
+    if hasattr(data, "with_format"):  # datasets
+        return data.with_format(None)
+    if hasattr(data, "iter_rows"):  # polars
+        return data.iter_rows(named=True)
+    if hasattr(data, "to_pylist"):  # pyarrow
+        return data.to_pylist()
+    if hasattr(data, "itertuples"):  # pandas
+        if len(set(data.columns)) < len(data.columns):
+            raise CoppiceError(f"{field}: Two columns have the same name.")
+        return (data.reset_index() if any(data.index.names) else data).to_dict("records")
+    if not isinstance(data, Iterable):
+        raise CoppiceError(
+            f"{field}: Give rows, a path, a dataframe or a Dataset, not {type(data).__name__}."
+        )
+    return data
+
+
+def _bad_column(row: Mapping[Any, Any]) -> Any:
+    for column, value in row.items():
+        try:
+            json.dumps({column: value}, default=json_value, ensure_ascii=False).encode()
+        except (TypeError, ValueError):
+            return column
+    return None
+
+
+def json_value(value: Any) -> Any:
+    """What JSON has in place of a value that it lacks."""
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, decimal.Decimal | uuid.UUID | os.PathLike):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # numpy and torch
+        return value.tolist()
+    if hasattr(value, "getbands"):  # Pillow
+        picture = value if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else value.convert("RGB")
+        picture.save(content := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+    raise TypeError(f"JSON cannot hold a value of type {type(value).__name__}.")
