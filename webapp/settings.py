@@ -45,6 +45,7 @@ INSTALLED_APPS = [
     "webapp.workers",
     "webapp.automation",
     "webapp.bench",
+    "webapp.curation",
     "webapp.insights",
     "webapp.launching",
     "webapp.serving",

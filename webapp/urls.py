@@ -7,6 +7,7 @@ from webapp.accounts import urls as accounts
 from webapp.api.generics import DocsView, SchemaView, UnknownRoute
 from webapp.automation import urls as automation
 from webapp.bench import urls as bench
+from webapp.curation import urls as curation
 from webapp.environments import urls as environments
 from webapp.insights import urls as insights
 from webapp.launching import urls as launching
@@ -21,6 +22,7 @@ APPS = (
     accounts,
     automation,
     bench,
+    curation,
     environments,
     insights,
     launching,

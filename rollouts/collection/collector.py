@@ -11,6 +11,7 @@ from rollouts.collection.deterministic_batching import DeterministicBatcher
 from rollouts.collection.group_runner import Round
 from rollouts.collection.mixture import Mixture
 from rollouts.collection.queue import GroupQueue, Ticket
+from rollouts.collection.revisits import Revisits
 from rollouts.collection.seeds import derive_seed
 from rollouts.policy import Sampler
 from rollouts.runtime.wake_up import WakeUp
@@ -24,6 +25,7 @@ class Plan:
     total_steps: int | None
     seed: int
     shuffle: bool
+    revisit_flat_every: int = 1
 
     def limit(self, version: int) -> int:
         """How many groups may have been admitted in all, once `version` is published."""
@@ -42,6 +44,8 @@ class Collector:
     ) -> None:
         self._plan, self._mixture, self._sampler, self._queue = plan, mixture, sampler, queue
         self._batcher = batcher
+        revisits = Revisits(plan.revisit_flat_every, mixture, seed=plan.seed, shuffle=plan.shuffle)
+        self._revisits = revisits if plan.revisit_flat_every > 1 else None
         self._version: int | None = None
         self._may_admit = asyncio.Event()
         self.delivered = WakeUp()
@@ -63,7 +67,7 @@ class Collector:
                 self._may_admit.clear()
                 if (version := self._version) is None:
                     continue
-                for ticket in await self._queue.admit(self._plan.limit(version), version):
+                for ticket in await self._queue.admit(self._plan.limit(version), version, self._revisits):
                     in_flight.create_task(self._collect(ticket, version))
 
     async def _collect(self, ticket: Ticket, version: int) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from rollouts.collection.revisits import Revisits
 from rollouts.types import Group
 
 
@@ -16,10 +17,11 @@ class Ticket:
 
 
 class GroupQueue(Protocol):
-    async def admit(self, limit: int, version: int) -> list[Ticket]:
+    async def admit(self, limit: int, version: int, revisits: Revisits | None = None) -> list[Ticket]:
         """Opens groups until the run has `limit` that are open, finished or consumed.
 
         Replaced and dropped groups have given their slots back. Draws of dropped groups are reissued first.
+        `revisits` chooses among new draws, by what the steps up to `version` consumed.
         """
 
     async def finish(self, group: Group) -> None:

@@ -87,6 +87,8 @@ class RunConfig(ModelSettings):
     """For zero-variance (flat) groups: `skip` saves their compute, and `refill` replaces them (dynamic sampling)."""
     max_refills: int = Field(3, ge=1, le=100)
     """With `refill`, a step replaces at most this many times `groups_per_step` groups."""
+    revisit_flat_every: int = Field(1, ge=1, le=100)
+    """Curriculum: a task whose group was flat is next played this many epochs later. 1 passes over none."""
     max_flat_steps: int = Field(20, ge=1, le=MAX_STEPS)
     """Stop early after this many steps' worth of zero-variance groups in a row, replaced ones included."""
     drop_truncated: bool = False
@@ -196,6 +198,11 @@ class RunConfig(ModelSettings):
             self.flat_groups == "refill" and not loss.needs_rewards,
             "flat_groups",
             f"With loss.name: {loss.name} no group is flat, so there is nothing to refill.",
+        )
+        yield (
+            self.revisit_flat_every > 1 and not loss.needs_rewards,
+            "revisit_flat_every",
+            f"With loss.name: {loss.name} no group is flat, so no task would be passed over.",
         )
         yield (
             self.engine.context_length and sampling.max_tokens >= self.engine.context_length,

@@ -79,6 +79,7 @@ def sampling_parts(
         total_steps,
         config.seed,
         config.shuffle,
+        config.revisit_flat_every,
     )
     evaluator = Evaluator(config.eval, mixture.members, sampler, config.seed, total_steps)
     return Collector(plan, mixture, sampler, queue, batcher), evaluator

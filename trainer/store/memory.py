@@ -5,6 +5,7 @@ from itertools import chain, count, islice
 from pathlib import Path
 
 from rollouts.collection.queue import Ticket
+from rollouts.collection.revisits import Play, Revisits
 from rollouts.prompts.tasks import Tasks
 from rollouts.types import Group
 from trainer.store.base import EvalRecord, Pending, StepRecord
@@ -13,11 +14,12 @@ from trainer.store.manifest import Consumed, Manifest
 
 class MemoryStore:
     def __init__(self, resumed: Manifest | None = None, groups_per_step: int = 0) -> None:
-        """To resume a run, give its checkpoint's manifest and its `groups_per_step`."""
+        """To resume a run, give its checkpoint's manifest and its `groups_per_step`. Resting tasks then wake."""
         self._admitted: dict[int, int] = {}
         self._finished: dict[int, Group] = {}
         used = resumed.consumed if resumed else Consumed()
-        self._draws = chain(used.except_for, count(used.below))
+        self._again, self._first_new = iter(used.except_for), used.below
+        self._latest_plays: dict[tuple[int, int], Play] = {}
         self._unconsumed, self._consumed_below = set(used.except_for), used.below
         self._consumed = resumed.step * groups_per_step if resumed else 0
         self.steps: list[StepRecord] = []
@@ -29,11 +31,16 @@ class MemoryStore:
         self.total_steps: int | None = None
         self.vocabulary: Sequence[bytes] = ()
 
-    async def admit(self, limit: int, version: int) -> list[Ticket]:
-        draws = list(islice(self._draws, max(0, limit - self._consumed - len(self._admitted))))
+    async def admit(self, limit: int, version: int, revisits: Revisits | None = None) -> list[Ticket]:
+        new = revisits.due(self._first_new, self._plays_of) if revisits else count(self._first_new)
+        draws = list(islice(chain(self._again, new), max(0, limit - self._consumed - len(self._admitted))))
+        self._first_new = max(self._first_new, max(draws, default=-1) + 1)
         self._unconsumed.update(draws)
         self._admitted |= dict.fromkeys(draws, version)
         return [Ticket(group=draw, draw=draw) for draw in draws]
+
+    def _plays_of(self, tasks: set[int]) -> list[Play]:
+        return [play for (_, task), play in self._latest_plays.items() if task in tasks]
 
     async def finish(self, group: Group) -> None:
         self._finished[group.id] = group
@@ -63,6 +70,10 @@ class MemoryStore:
         draws = {group.id for group in record.groups + record.replaced}
         self._unconsumed -= draws
         self._consumed_below = max(self._consumed_below, max(draws) + 1)
+        trained = {group.id for group in record.groups} - record.flat
+        for group in record.groups + record.replaced:
+            task, play = (group.environment, group.task), Play(group.id, group.id not in trained)
+            self._latest_plays[task] = max(play, self._latest_plays.get(task, play))
         self.steps.append(record)
 
     async def consumed(self) -> Consumed:

@@ -35,8 +35,8 @@ def split_dataset(
         )
         raise InvalidInput({"columns": problem})
     origin = f"Split from {dataset.name} with seed {seed}"
-    held_out = _subset(dataset, np.flatnonzero(is_held_out), "held out", origin, user)
-    return _subset(dataset, np.flatnonzero(~is_held_out), "training", origin, user, held_out)
+    held_out = subset_of(dataset, np.flatnonzero(is_held_out), "held out", origin, user)
+    return subset_of(dataset, np.flatnonzero(~is_held_out), "training", origin, user, held_out)
 
 
 def choose_held_out(tasks: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:
@@ -64,10 +64,10 @@ def copy_without(duplicates: Duplicates, *, user: User) -> Dataset:
     left_out = f"that {duplicates.other.name} has too" if duplicates.other else "that repeat an earlier one"
     origin = f"Copied from {dataset.name} without the rows {left_out}"
     label = "no overlap" if duplicates.other else "no duplicates"
-    return _subset(dataset, kept, label, origin, user, dataset.held_out)
+    return subset_of(dataset, kept, label, origin, user, dataset.held_out)
 
 
-def _subset(
+def subset_of(
     source: Dataset,
     indices: NDArray[np.intp],
     label: str,

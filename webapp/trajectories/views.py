@@ -34,6 +34,7 @@ PLAYS_PER_PAGE = 10
 MATCHES_PER_PAGE = 50
 EXAMPLES = {
     "A word three times in a row": {"pattern": r"\b(\w+)\W+\1\W+\1\b"},
+    "The best of each group": {"best": "true"},
     "Cut off": {"stop_reason": "length"},
     "Unscored": {"unscored": "true"},
     "Empty replies": {"pattern": r"^\s*$"},
@@ -167,6 +168,7 @@ def search_page(request: HttpRequest, pk: int) -> HttpResponse:
             "split": SPLITS,
             "status": [choice for choice in Group.Status.choices if choice[0] not in ("open", "lost")],
             "unscored": [("false", "Scored"), ("true", "Unscored")],
+            "best": [("true", "The best"), ("false", "The others")],
             "position": [(str(each.position), each.name) for each in run.environments.all()],
         },
     }

@@ -45,6 +45,10 @@ def bodies(ids, dataset, environment):
         ("reward-trials/", {"environment": ids["environment"]}),
         ("reward-trials/", {"environment": environment, "run": ids["run"]}),
         ("rescores/", {"run": ids["run"]}),
+        (
+            "demonstration-jobs/",
+            {"environment": ids["environment"], "url": "https://m.invalid", "model": "m"},
+        ),
         ("endpoints/", {"checkpoint": ids["checkpoint"]}),
         ("webhooks/", {"name": "x", "url": "https://ci.invalid/", "project": ids["project"]}),
     ]

@@ -1,11 +1,14 @@
 """Opens a run's next groups. The caller holds the run's row, so collectors take turns."""
 
+import functools
+import itertools
 import math
 from collections import Counter
 
 from django.db.models import Count, Max, Q
 
 from rollouts.collection.queue import Ticket
+from rollouts.collection.revisits import Play, Revisits
 from webapp.bench.models import Fork
 from webapp.jobs.models import Status
 from webapp.runs.models import Part, Run
@@ -15,7 +18,9 @@ MAX_LOSSES = 3
 """A task that was in flight at this many deaths may well be their cause."""
 
 
-def admit(run: Run, limit: int, version: int, collector: int | None = None) -> list[Ticket]:
+def admit(
+    run: Run, limit: int, version: int, revisits: Revisits | None = None, collector: int | None = None
+) -> list[Ticket]:
     is_open = Q(status=Group.Status.OPEN)
     counts = run.groups.filter(status__in=PENDING).aggregate(
         pending=Count("id"),
@@ -34,7 +39,14 @@ def admit(run: Run, limit: int, version: int, collector: int | None = None) -> l
         "version": version,
         "collector_id": collector,
     }
-    groups = Group.objects.bulk_create(Group(run=run, draw=draw, **shared) for draw in _next_draws(run, room))
+    again, first = _next_draws(run)
+    new = (
+        revisits.due(first, functools.partial(_latest_plays, run, version))
+        if revisits
+        else itertools.count(first)
+    )
+    draws = list(itertools.islice(itertools.chain(again, new), room))
+    groups = Group.objects.bulk_create(Group(run=run, draw=draw, **shared) for draw in draws)
     return [Ticket(group.pk, group.draw or 0) for group in groups]
 
 
@@ -46,8 +58,8 @@ def collectors_at_work(run: Run) -> int:
     )
 
 
-def _next_draws(run: Run, count: int) -> list[int]:
-    """Those that were given back come first."""
+def _next_draws(run: Run) -> tuple[list[int], int]:
+    """Those that were given back, and the first new one."""
     kept, given_back = run.groups.exclude(status__in=GIVEN_BACK), run.groups.filter(status__in=GIVEN_BACK)
     unplayed = given_back.exclude(draw__in=kept.filter(draw__in=given_back.values("draw")).values("draw"))
     losses: Counter[int] = Counter()
@@ -59,8 +71,17 @@ def _next_draws(run: Run, count: int) -> list[int]:
             f"Tasks that were lost with their collector {MAX_LOSSES} times are passed over for an epoch."
         )
     newest = max([kept.aggregate(newest=Max("draw", default=-1))["newest"], *losses])
-    first = newest + 1 or _first_draw(run)
-    return [*again, *range(first, first + count)][:count]
+    return again, newest + 1 or _first_draw(run)
+
+
+def _latest_plays(run: Run, version: int, tasks: set[int]) -> list[Play]:
+    """Only up to `version`, so that it does not matter how far the learner has got meanwhile."""
+    consumed = run.groups.filter(task__in=tasks, step__lte=version)
+    latest = consumed.order_by("environment_id", "task", "-draw").distinct("environment_id", "task")
+    return [
+        Play(draw or 0, status != Group.Status.TRAINED)
+        for draw, status in latest.values_list("draw", "status")
+    ]
 
 
 def _first_draw(run: Run) -> int:

@@ -8,6 +8,7 @@ from django.conf import settings
 
 from rollouts import types
 from rollouts.collection.queue import Ticket
+from rollouts.collection.revisits import Revisits
 from rollouts.engines.weights import Weights
 from rollouts.redaction import Redactor
 from rollouts.runtime.wake_up import WakeUp
@@ -78,9 +79,9 @@ class CollectorStore(PostgresStore):
             yield run
 
     @patiently
-    def admit(self, limit: int, version: int) -> list[Ticket]:
+    def admit(self, limit: int, version: int, revisits: Revisits | None = None) -> list[Ticket]:
         with self._writing() as run:
-            return admission.admit(run, limit, version, self._own.job_id)
+            return admission.admit(run, limit, version, revisits, self._own.job_id)
 
     async def finish(self, group: types.Group) -> None:
         await self._finish(group)

@@ -11,6 +11,7 @@ from django.db.models import Max
 
 from rollouts import types
 from rollouts.collection.queue import Ticket
+from rollouts.collection.revisits import Revisits
 from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
 from trainer.store.base import EvalRecord, Pending, StepRecord
@@ -43,9 +44,9 @@ class PostgresStore:
         return self._lease.writing()
 
     @patiently
-    def admit(self, limit: int, version: int) -> list[Ticket]:
+    def admit(self, limit: int, version: int, revisits: Revisits | None = None) -> list[Ticket]:
         with self._lease.writing() as run:
-            return admission.admit(run, limit, version)
+            return admission.admit(run, limit, version, revisits)
 
     @patiently
     def finish(self, group: types.Group) -> None:

@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 import django_filters
 from django import forms
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from drf_spectacular.utils import extend_schema_field
 
 from rollouts.types import StopReason
@@ -13,6 +13,7 @@ from webapp.trajectories.models import Group, Rollout
 
 MAX_TERM = 500
 SPLITS = [("training", "Training"), ("evaluation", "Evaluations")]
+TRUTHS = {"true": True, "1": True, "false": False, "0": False, "": None}
 STOP_REASONS = [(reason, reason) for reason in get_args(StopReason)]
 
 
@@ -29,6 +30,21 @@ class Bound(django_filters.Filter):
     field_class = forms.FloatField
 
 
+class _TruthField(forms.CharField):
+    def to_python(self, value: Any) -> Any:
+        text = (super().to_python(value) or "").lower()
+        if text not in TRUTHS:
+            raise forms.ValidationError("Give true or false.")
+        return TRUTHS[text]
+
+
+@extend_schema_field(bool)
+class Truth(django_filters.Filter):
+    """django-filter's own ignores a misspelt value, so that a search would match more than was meant."""
+
+    field_class = _TruthField
+
+
 class RolloutFilters(django_filters.FilterSet):
     text = _term("Is in what the model wrote, or in the rollout's error or crashes. Case is ignored.")
     pattern = _term("A regular expression that matches there. Case is ignored.")
@@ -42,6 +58,9 @@ class RolloutFilters(django_filters.FilterSet):
     advantage_min = Bound("advantage", "gte")
     advantage_max = Bound("advantage", "lte")
     unscored = django_filters.BooleanFilter("reward", "isnull")
+    best = Truth(
+        method="is_best", help_text="Has its group's highest reward. Of several that tie, only the first."
+    )
     status = django_filters.ChoiceFilter(
         "group__status", choices=Group.Status.choices, help_text="Its group's."
     )
@@ -61,6 +80,11 @@ class RolloutFilters(django_filters.FilterSet):
 
     def called(self, rollouts: QuerySet[Rollout], _: str, tool: str) -> QuerySet[Rollout]:
         return rollouts.filter(tools__contains=[tool])
+
+    def is_best(self, rollouts: QuerySet[Rollout], _: str, wanted: bool) -> QuerySet[Rollout]:
+        ahead = Q(reward__gt=OuterRef("reward")) | Q(reward=OuterRef("reward"), index__lt=OuterRef("index"))
+        best = Q(reward__isnull=False) & ~Exists(Rollout.objects.filter(ahead, group=OuterRef("group")))
+        return rollouts.filter(best if wanted else ~best)
 
     def in_split(self, rollouts: QuerySet[Rollout], _: str, split: str) -> QuerySet[Rollout]:
         return rollouts.filter(group__evaluation__isnull=split == "training")

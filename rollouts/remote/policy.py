@@ -1,0 +1,85 @@
+"""A `Policy` whose replies come from the server. Providers, the gateway and rewards cannot tell.
+
+The server gives no tokens. A call's ids only stand in for them: there are as many as the server counted, and each
+is the call's number, so that `link_calls` finds the traces as it does from real ones.
+"""
+
+import functools
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from copy import deepcopy
+from typing import Any, cast
+
+from rollouts.chat.history import Exchange
+from rollouts.chat.tool_calls import Tools
+from rollouts.collection.group_runner import Round
+from rollouts.engines.base import Sampling
+from rollouts.policy import Policy, Sampler
+from rollouts.remote.client import ChatClient, open_client
+from rollouts.remote.config import RemoteModel
+from rollouts.remote.wire import CHARACTERS_PER_TOKEN, MAX_TOKENS, for_the_server, read_completion
+from rollouts.runtime.progress import awaiting
+from rollouts.types import Call, Message
+
+
+@asynccontextmanager
+async def open_round(config: RemoteModel, secrets: Mapping[str, str], size: int) -> AsyncIterator[Round]:
+    """Has the remote model play groups of `size`."""
+    async with open_client(config, secrets) as client:
+        absent = cast(Any, _NoTokenizer())
+        sampler = Sampler(absent, absent, Sampling(max_tokens=config.max_tokens))
+        yield Round(sampler, size, step=0, make_policy=functools.partial(RemotePolicy, client))
+
+
+class _NoTokenizer:
+    """The little that is asked of a sampler's engine and chat format from outside its policy."""
+
+    context_length = MAX_TOKENS
+
+    def opens_kept_reasoning(self, call: Call) -> bool:
+        return False
+
+    def decode(self, ids: list[int]) -> str:
+        return ""
+
+
+class RemotePolicy(Policy):
+    def __init__(self, client: ChatClient, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._client = client
+        self._as_sent: dict[int, Message] = {}
+        """By the `id` of a reply's message, which the history keeps alive."""
+
+    async def _exchange(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], train: bool
+    ) -> Exchange:
+        asked, offered, earlier = self._recognised(messages, tools)
+        self._begun += 1
+        number = self._begun
+        with awaiting("a reply from the model's server"):
+            request = for_the_server(self._as_sent.get(id(message), message) for message in asked)
+            response = await self._client.complete(request, offered)
+        completion = read_completion(response, offered, keep_reasoning=self._client.config.keep_reasoning)
+        inherited, count = earlier.call.ids if earlier else [], completion.output_tokens
+        prompt_ids = inherited + [number] * max(1, completion.prompt_tokens - len(inherited))
+        side_call = self._train_calls.is_side_call(asked, offered)
+        call = Call(prompt_ids, [number] * count, [0.0] * count, [0] * count)
+        call.finish_reason, call.trained = completion.reply.finish_reason, train and not side_call
+        self._as_sent[id(completion.reply.message)] = completion.as_sent
+        self._history.add(exchange := Exchange(asked, offered, completion.reply, call, side_call))
+        return exchange
+
+    def _recognised(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
+    ) -> tuple[list[Message], Tools, Exchange | None]:
+        asked, offered = self._redact(list(messages)), self._redact(list(tools))
+        earlier = self._history.repeated_by(asked, offered)
+        known = earlier.conversation if earlier else []
+        return known + deepcopy(asked[len(known) :]), offered, earlier
+
+    def _prompt(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
+    ) -> tuple[list[Message], Tools, list[int]]:
+        """An estimate, for an agent that counts tokens."""
+        asked, offered, _ = self._recognised(messages, tools)
+        return asked, offered, [0] * (len(str([asked, offered])) // CHARACTERS_PER_TOKEN)
