@@ -8,11 +8,12 @@ from typing import Any
 from rollouts.chat.call_filter import CallFilter
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.history import Exchange, History, gist
+from rollouts.chat.stop_strings import StopStrings, checked_stop_strings
 from rollouts.chat.tool_calls import Tools
 from rollouts.chat.visibility import check_turn_shown
 from rollouts.collection.seeds import derive_seed
 from rollouts.engines.base import Engine, Request, Sampling
-from rollouts.errors import ContextFull
+from rollouts.errors import ContextFull, InvalidInput
 from rollouts.redaction import Redactor
 from rollouts.runtime.progress import awaiting
 from rollouts.traces import link_calls
@@ -58,41 +59,67 @@ class Policy:
         self._history = History()
 
     async def chat(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), *, train: bool = True
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]] = (),
+        *,
+        train: bool = True,
+        stop: str | Sequence[str] = (),
     ) -> Reply:
         """Samples the next reply. Calls may branch, rewrite their history and run concurrently.
 
-        `train=False` keeps this call out of the loss. Raises `ContextFull` if no token would fit.
+        `train=False` keeps this call out of the loss. The reply ends before the first of the `stop` strings.
+        Raises `ContextFull` if no token would fit.
         """
-        return deepcopy((await self._exchange(messages, tools, train)).reply)
+        try:
+            stop = checked_stop_strings(stop)
+        except ValueError as error:
+            raise InvalidInput({"stop": str(error)}) from None
+        return deepcopy((await self._exchange(messages, tools, train, stop=stop)).reply)
 
     async def _exchange(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], train: bool
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]],
+        train: bool,
+        *,
+        stop: Sequence[str] = (),
+        deferred: Sequence[dict[str, Any]] = (),
     ) -> Exchange:
+        """`deferred` tools may be called too, though the prompt does not list them."""
         sampler = self._sampler
-        asked, offered, prompt_ids = self._prompt(messages, tools)
+        asked, offered, prompt_ids = self._prompt(messages, tools, deferred=deferred)
         window = sampler.engine.context_length
         if len(prompt_ids) >= window:
             raise PromptTooLong(len(prompt_ids), window)
         max_tokens = min(sampler.sampling.max_tokens, window - len(prompt_ids))
         self._begun += 1
+        stop_strings = StopStrings(stop, sampler.chat, prompt_ids) if stop else None
         request = Request(
             prompt_ids=prompt_ids,
             sampling=sampler.sampling.model_copy(update={"max_tokens": max_tokens}),
             stop_ids=sampler.chat.stop_ids,
             seed=derive_seed(self._seed, self._begun),
             top_logprobs=sampler.top_logprobs,
+            stop_when=stop_strings.reached if stop_strings else None,
         )
         with awaiting("a reply from the engine"):
             call = await sampler.engine.generate(request)
+        callable_tools = [*offered, *deferred]
+        cut = stop_strings.cut(call, callable_tools) if stop_strings else None
+        call, reply, stop_string = cut or (call, sampler.chat.parse(call, callable_tools), None)
         side_call = self._train_calls.is_side_call(asked, offered)
         call.trained = train and not side_call
-        exchange = Exchange(asked, offered, sampler.chat.parse(call, offered), call, side_call)
-        self._history.add(exchange)
+        exchange = Exchange(asked, offered, reply, call, side_call, stop_string)
+        self._history.add(exchange, list(deferred))
         return exchange
 
     def _prompt(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]],
+        *,
+        deferred: Sequence[dict[str, Any]] = (),
     ) -> tuple[list[Message], Tools, list[int]]:
         """Continues the longest earlier call that these messages repeat, so that sampled ids stay as sampled."""
         chat, window = self._sampler.chat, self._sampler.engine.context_length
@@ -100,11 +127,14 @@ class Policy:
         if characters > window * HOPELESS_CHARACTERS_PER_TOKEN:
             raise PromptTooLong(characters // 4, window, exact=False)
         asked, offered = self._redact(list(messages)), self._redact(list(tools))
-        earlier = self._history.repeated_by(asked, offered)
-        known = earlier.conversation if earlier else []
+        earlier = self._history.repeated_by(asked, offered, list(deferred))
+        known = earlier.as_repeated_in(asked) if earlier else []
         asked = known + deepcopy(asked[len(known) :])
         check_turn_shown(chat, asked, offered)
-        if earlier and (following := chat.ids_after(earlier.call, len(earlier.asked), asked, offered)):
+        if earlier and earlier.stop_string is not None:
+            if prompt_ids := chat.prompt_after_stop_string(earlier.call, len(earlier.asked), asked, offered):
+                return asked, offered, prompt_ids
+        elif earlier and (following := chat.ids_after(earlier.call, len(earlier.asked), asked, offered)):
             return asked, offered, earlier.call.ids + following
         return asked, offered, chat.render(asked, offered)
 
@@ -140,9 +170,16 @@ def prompt_length(policy: Policy, messages: list[Message], tools: Tools) -> int:
     return len(prompt_ids)
 
 
-async def undelivered_exchange(policy: Policy, messages: list[Message], tools: Tools) -> Exchange:
+async def undelivered_exchange(
+    policy: Policy,
+    messages: list[Message],
+    tools: Tools,
+    *,
+    stop: Sequence[str] = (),
+    deferred: Sequence[dict[str, Any]] = (),
+) -> Exchange:
     """Samples a reply that carries no loss until whoever delivers it sets `call.trained`."""
-    return await policy._exchange(messages, tools, train=False)
+    return await policy._exchange(messages, tools, train=False, stop=stop, deferred=deferred)
 
 
 def recorded_rollout(policy: Policy, outcome: Outcome) -> Rollout:

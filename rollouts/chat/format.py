@@ -1,6 +1,8 @@
 """A tokenizer's chat template, used so that sampled text is never tokenised again."""
 
+import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -93,8 +95,26 @@ class ChatFormat:
         # Encoded with the stop token, which may absorb the whitespace after it.
         return following[1:] if following[0] in self.stop_ids else self.encode(rest[ends[0].end() :])
 
-    def parse(self, call: Call, tools: Tools) -> Reply:
+    def prompt_after_stop_string(
+        self, call: Call, reply_index: int, messages: list[Message], tools: Tools
+    ) -> list[int] | None:
+        """The whole prompt that follows a call which a stop string ended. Its last tokens may hold text that the
+        agent never got, so this says what `messages` say, in the sampled ids for as long as those agree.
+        """
+        rest, ids = self._text_after(messages[:reply_index], messages[reply_index:], tools), call.output_ids
+        agreed = len(os.path.commonprefix([self.decode(ids), rest]))  # noqa: RUF071
+        count = bisect_right(range(1, len(ids) + 1), agreed, key=lambda end: len(self.decode(ids[:end])))
+        while not rest.startswith(kept := self.decode(ids[:count])):  # It ends within a character.
+            count -= 1
+        added, last = ids[:count] + self.encode(rest[len(kept) :]), call.prompt_ids[-1:]
+        # Some tokenizers put a space before whatever they encode.
+        is_faithful = rest and self.decode(last + added) == self.decode(last) + rest
+        return call.prompt_ids + added if is_faithful else None
+
+    def parse(self, call: Call, tools: Tools, *, unsaid: int = 0) -> Reply:
+        """`unsaid` characters at the end, which begin with a stop string, are no part of the reply."""
         text, prompt_end = self._reply_text(call), self.decode(call.prompt_ids[-_OPENING_TOKENS:])
+        text = text[: len(text) - unsaid]
         reasoning, answer = self.reasoning.split(text, prompt_end) if self.reasoning else (None, text)
         kept_reasoning = reasoning is None and THINK.begins(text, prompt_end)
         content, tool_calls = (
@@ -106,6 +126,20 @@ class ChatFormat:
         if tool_calls and not any(each.error for each in tool_calls):
             message["tool_calls"] = list(map(self._in_message, tool_calls))
         return Reply(text, message, tool_calls, call.finish_reason)
+
+    def answer_so_far(self, prompt_ids: list[int], output_ids: list[int]) -> str:
+        """What an unfinished reply has said outside its reasoning."""
+        text = self.decode(output_ids)
+        if not self.reasoning:
+            return text
+        if self.reasoning.opening.startswith(text.lstrip()):  # It may be about to reason.
+            return ""
+        return self.reasoning.split(text, self.decode(prompt_ids[-_OPENING_TOKENS:]))[1]
+
+    def reply_ids(self, call: Call) -> list[int]:
+        """Its output, less the token that ended the turn if one did."""
+        ids = call.output_ids
+        return ids[:-1] if call.finish_reason == "stop" and self.stop_ids.intersection(ids[-1:]) else ids
 
     def opens_kept_reasoning(self, call: Call) -> bool:
         """Whether the prompt ends in a think tag, though the reply's message will not show that."""
@@ -127,7 +161,7 @@ class ChatFormat:
         }
 
     def _reply_text(self, call: Call) -> str:
-        return self.decode(call.output_ids[:-1] if call.finish_reason == "stop" else call.output_ids)
+        return self.decode(self.reply_ids(call))
 
     def _text(self, messages: list[Message], tools: Tools) -> str:
         paired = with_call_ids(messages) if self._form.needs_ids else messages

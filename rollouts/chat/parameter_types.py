@@ -36,7 +36,7 @@ def _types(schema: Any, root: dict[str, Any], followed: set[str]) -> Iterator[An
             yield from dict.fromkeys(_TYPE_NAMES.get(type(value)) for value in values)
         case {"$ref": str(reference)} if reference not in followed:
             followed.add(reference)
-            yield from _types(_target(reference, root), root, followed)
+            yield from _types(referenced(reference, root), root, followed)
         case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": list(parts)}:
             for part in parts:
                 yield from _types(part, root, followed)
@@ -44,7 +44,7 @@ def _types(schema: Any, root: dict[str, Any], followed: set[str]) -> Iterator[An
         yield "null"
 
 
-def _target(reference: str, root: dict[str, Any]) -> Any:
+def referenced(reference: str, root: dict[str, Any]) -> Any:
     target: Any = root
     for key in reference.split("/")[1:]:
         target = target.get(key) if isinstance(target, dict) else None

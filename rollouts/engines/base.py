@@ -1,5 +1,6 @@
 """What every engine offers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -30,6 +31,11 @@ class Request:
     seed: int
     top_logprobs: int = 0
     """How many of the likeliest tokens to record at each position."""
+    stop_when: Callable[[list[int]], bool] | None = None
+    """Takes the output after each token, on any thread. Once it is true, the caller wants no more tokens."""
+
+    def ends_with(self, output_ids: list[int]) -> bool:
+        return output_ids[-1] in self.stop_ids or bool(self.stop_when and self.stop_when(output_ids))
 
 
 class Engine(Protocol):

@@ -113,7 +113,7 @@ class TorchEngine:
                 call.output_ids.append(token)
                 call.logprobs.append(logprob)
                 call.versions.append(self._model.version)
-                call.finish_reason = "stop" if token in generation.request.stop_ids else "length"
+                call.finish_reason = "stop" if generation.request.ends_with(call.output_ids) else "length"
                 if top:
                     call.top_ids.append(top_ids)
                     call.top_logprobs.append(top_logprobs)

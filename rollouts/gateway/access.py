@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollouts.gateway.refusals import Overflow, Refusal
-from rollouts.policy import Policy, answering_exchange, exchanges_of
-from rollouts.types import Message
+from rollouts.policy import Policy, answering_exchange, exchanges_of, sampler_of
 
 MODEL = "policy"
 
@@ -29,8 +28,8 @@ class Access:
     """What the engine raised, if it did. An agent would swallow it, so it is raised when the access ends."""
     in_flight: set[asyncio.Task[Any]] = field(default_factory=set)
     ended: bool = False
-    responses: dict[str, list[Message]] = field(default_factory=dict, repr=False)
-    """For the Responses API: the conversation up to and including each response, by its id."""
+    responses: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
+    """For the Responses API: the items up to and including each response, by its id."""
     response_items: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
     _last_refusal: Refusal | None = None
     _exchanges_before_refusal: int = 0
@@ -50,6 +49,20 @@ class Access:
     def context_full(self) -> bool:
         """Whether the agent's work ends with a prompt that did not fit."""
         return isinstance(self.refusal, Overflow)
+
+    @property
+    def context_length(self) -> int:
+        return sampler_of(self.policy).engine.context_length
+
+    @property
+    def limit_variables(self) -> dict[str, str]:
+        """Tell an agent when to compact its history. Claude Code would assume a million tokens."""
+        context, output = str(self.context_length), str(sampler_of(self.policy).sampling.max_tokens)
+        return {
+            "COPPICE_CONTEXT_TOKENS": context,
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": context,
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": output,
+        }
 
     @property
     def url(self) -> str:

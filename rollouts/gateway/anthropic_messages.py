@@ -1,11 +1,13 @@
 """Anthropic's Messages."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from rollouts.gateway.dialect import Dialect, called_functions, event, new_id, tool_call
 from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.refusals import Overflow, Refusal
+from rollouts.gateway.toolbox import Origin
 from rollouts.policy import Exchange
 from rollouts.types import Message
 
@@ -15,6 +17,8 @@ _ERROR_TYPES = {
     413: "request_too_large",
     424: "api_error",
 }
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+"""Claude Code's note to Anthropic's servers. It varies, and would keep prompts from sharing their start."""
 
 
 class AnthropicMessages(Dialect):
@@ -27,22 +31,20 @@ class AnthropicMessages(Dialect):
             elif role == "assistant":
                 messages.append(_read_reply(turn.objects("content")))
             else:
-                messages += _read_results_and_text(role, turn.objects("content"))
+                messages += self._read_results_and_text(role, turn.objects("content"))
         if not messages:
             raise self.body.bad("messages", "At least one message is required.")
         if messages[-1]["role"] == "assistant":
             raise self.body.bad("messages", "Prefilling a reply is not supported. End with a user message.")
-        system = self.body.text("system")
+        system = _BILLING_LINE.sub("", self.body.text("system"))
         return ([{"role": "system", "content": system}] if system else []) + messages
 
-    def read_tool(self, tool: Fields) -> Json:
-        tool.choice("type", "custom", default="custom")
-        function = {
-            "name": tool.need("name", str),
-            "description": tool.get("description", str, ""),
-            "parameters": tool.need("input_schema", dict),
-        }
-        return {"type": "function", "function": function}
+    def read_tools(self) -> None:
+        tools = self.body.objects("tools")
+        # Anthropic's servers would run such a search. With every tool listed, none is needed.
+        own = [tool for tool in tools if not tool.get("type", str, "").startswith("tool_search_tool")]
+        for tool in own:
+            self._add_tool(tool, deferred=tool.get("defer_loading", bool, False) and len(own) == len(tools))
 
     def answer(self, exchange: Exchange) -> Json:
         call, message, functions = exchange.call, exchange.reply.message, called_functions(exchange)
@@ -57,14 +59,15 @@ class AnthropicMessages(Dialect):
             for each in functions
         ]
         ending = "end_turn" if call.finish_reason == "stop" else "max_tokens"
+        stop_sequence = None if functions else exchange.stop_string
         return {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": self.model,
             "content": blocks,
-            "stop_reason": "tool_use" if functions else ending,
-            "stop_sequence": None,
+            "stop_reason": "tool_use" if functions else "stop_sequence" if stop_sequence else ending,
+            "stop_sequence": stop_sequence,
             "usage": {"input_tokens": len(call.prompt_ids), "output_tokens": len(call.output_ids)},
         }
 
@@ -73,6 +76,7 @@ class AnthropicMessages(Dialect):
             **answer,
             "content": [],
             "stop_reason": None,
+            "stop_sequence": None,
             "usage": {**answer["usage"], "output_tokens": 0},
         }
         yield event({"type": "message_start", "message": begun})
@@ -82,7 +86,7 @@ class AnthropicMessages(Dialect):
             for delta in deltas:
                 yield event({"type": "content_block_delta", "index": index, "delta": delta})
             yield event({"type": "content_block_stop", "index": index})
-        ending = {"stop_reason": answer["stop_reason"], "stop_sequence": None}
+        ending = {"stop_reason": answer["stop_reason"], "stop_sequence": answer["stop_sequence"]}
         yield event({"type": "message_delta", "delta": ending, "usage": answer["usage"]})
         yield event({"type": "message_stop"})
 
@@ -94,6 +98,40 @@ class AnthropicMessages(Dialect):
     def error(refusal: Refusal) -> Json:
         kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+
+    def _add_tool(self, tool: Fields, *, deferred: bool) -> str:
+        tool.choice("type", "custom", default="custom")
+        name, about = tool.need("name", str), tool.get("description", str, "")
+        function = {"name": name, "description": about, "parameters": tool.need("input_schema", dict)}
+        self.toolbox.add(Origin("function", name), function, deferred=deferred)
+        return name
+
+    def _read_results_and_text(self, role: str, blocks: list[Fields]) -> list[Message]:
+        results: list[Message] = []
+        texts = []
+        for block in blocks:
+            if block.raw.get("type") == "tool_result":
+                id_, content = block.need("tool_use_id", str), block.text("content", self._block_text)
+                results.append({"role": "tool", "tool_call_id": id_, "content": content})
+            else:
+                texts.append(self._block_text(block))
+        return results + ([{"role": role, "content": "\n".join(texts)}] if texts else [])
+
+    def _block_text(self, block: Fields) -> str:
+        """A tool that the conversation loads is defined in place, as Anthropic's servers do it."""
+        match block.raw.get("type"):
+            case "tool_reference":
+                return self.toolbox.definition_of(block.need("tool_name", str))
+            case "tool_addition":
+                tool = block.object("tool")
+                if tool.choice("type", "tool_reference", "tool_definition") == "tool_reference":
+                    name = tool.need("name", str)
+                else:
+                    name = self._add_tool(tool.object("definition"), deferred=True)
+                return f"You can now also use:\n{self.toolbox.definition_of(name)}"
+            case "tool_removal":
+                return f"You can no longer use {block.object('tool').need('name', str)}."
+        return block.part_text()
 
 
 def _read_reply(blocks: list[Fields]) -> Message:
@@ -109,18 +147,6 @@ def _read_reply(blocks: list[Fields]) -> Message:
                 call = tool_call(block.need("id", str), block.need("name", str), block.arguments("input"))
                 message.setdefault("tool_calls", []).append(call)
     return {**message, "content": "\n".join(texts)}
-
-
-def _read_results_and_text(role: str, blocks: list[Fields]) -> list[Message]:
-    results: list[Message] = []
-    texts = []
-    for block in blocks:
-        if block.raw.get("type") == "tool_result":
-            id_ = block.need("tool_use_id", str)
-            results.append({"role": "tool", "tool_call_id": id_, "content": block.text("content")})
-        else:
-            texts.append(block.part_text())
-    return results + ([{"role": role, "content": "\n".join(texts)}] if texts else [])
 
 
 def _in_deltas(block: Json) -> tuple[Json, list[Json]]:

@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterator
 
 from rollouts.gateway.access import Access
-from rollouts.gateway.dialect import Dialect, called_functions, checked_function, event, new_id, tool_call
+from rollouts.gateway.dialect import Dialect, called_functions, event, new_id, tool_call
 from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.refusals import Overflow
+from rollouts.gateway.toolbox import Origin, Toolbox, checked_function, custom_as_function, custom_input
 from rollouts.policy import Exchange, sampler_of
 from rollouts.types import Call, Message
 
@@ -20,6 +21,7 @@ class ChatCompletions(Dialect):
             raise body.bad("n", "Only 1 is supported. Make a request for each reply.")
         self._with_ids = body.get("return_token_ids", bool, False)
         self._tokens_as_ids = body.get("return_tokens_as_token_ids", bool, False)
+        self._with_stop_string = body.get("include_stop_str_in_output", bool, False)
         self._with_logprobs = body.get("logprobs", bool, False)
         self._alternatives = max(0, body.get("top_logprobs", int, 0))
         self._streams_usage = body.object("stream_options").get("include_usage", bool, False)
@@ -29,13 +31,19 @@ class ChatCompletions(Dialect):
             raise self.body.bad("messages", "At least one message is required.")
         return [_read_message(message) for message in messages]
 
-    def read_tool(self, tool: Fields) -> Json:
-        tool.choice("type", "function", default="function")
-        checked_function(tool.object("function"))
-        return tool.raw
+    def read_tools(self) -> None:
+        for tool in self.body.objects("tools"):
+            if tool.choice("type", "function", "custom", default="function") == "custom":
+                function = custom_as_function(tool.object("custom"))
+                self.toolbox.add(Origin("custom", function["name"]), function)
+            else:
+                checked_function(tool.object("function"))
+                self.toolbox.listed.append(tool.raw)
 
     def answer(self, exchange: Exchange) -> Json:
-        call, message = exchange.call, _reply_message(exchange)
+        call, message = exchange.call, _reply_message(exchange, self.toolbox)
+        if self._with_stop_string and exchange.stop_string and "tool_calls" not in message:
+            message["content"] += exchange.stop_string
         choice = {
             "index": 0,
             "message": message,
@@ -120,23 +128,31 @@ def _read_message(fields: Fields) -> Message:
 
 
 def _read_call(call: Fields) -> Json:
+    if call.raw.get("type") == "custom":
+        custom = call.object("custom")
+        return tool_call(
+            call.get("id", str, ""), custom.need("name", str), {"input": custom.need("input", str)}
+        )
     function = call.object("function")
     return tool_call(call.get("id", str, ""), function.need("name", str), function.arguments("arguments"))
 
 
-def _reply_message(exchange: Exchange) -> Json:
+def _reply_message(exchange: Exchange, toolbox: Toolbox) -> Json:
     message = _only(exchange.reply.message, "role", "content", "reasoning_content")
     if functions := called_functions(exchange):
         message["content"] = message["content"] or None
-        message["tool_calls"] = [
-            {
-                "id": new_id("call_"),
-                "type": "function",
-                "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)},
-            }
-            for function in functions
-        ]
+        message["tool_calls"] = [{"id": new_id("call_"), **_call(each, toolbox)} for each in functions]
     return message
+
+
+def _call(function: Json, toolbox: Toolbox) -> Json:
+    name, arguments = function["name"], function["arguments"]
+    if toolbox.origin_of(name).kind == "custom":
+        return {"type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+    return {
+        "type": "function",
+        "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)},
+    }
 
 
 def _only(source: Json, *keys: str) -> Json:

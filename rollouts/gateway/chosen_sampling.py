@@ -6,6 +6,7 @@ from typing import Any
 from rollouts.engines.base import Sampling
 from rollouts.errors import InvalidInput
 from rollouts.gateway.fields import Fields
+from rollouts.gateway.output_format import JSON_FORMATS, asked_formats
 from rollouts.gateway.refusals import BadField
 from rollouts.schema import parse
 
@@ -15,10 +16,9 @@ _TOKEN_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 def chosen_sampling(body: Fields) -> tuple[Sampling, int]:
     """With its seed. What the engine cannot do is refused, since ignoring it would mislead."""
-    body.refuse("stop", "logit_bias", "frequency_penalty", "presence_penalty", "previous_response_id")
-    for name, given in (("response_format", body), ("format", body.object("text"))):
-        if given.object(name).get("type", str, "text") != "text":
-            raise given.bad(name, "Only text is supported.")
+    body.refuse("logit_bias", "frequency_penalty", "presence_penalty", "previous_response_id")
+    for asked_format in asked_formats(body):
+        asked_format.choice("type", "text", *JSON_FORMATS, default="text")
     limit = next((name for name in _TOKEN_LIMITS if body.raw.get(name) is not None), "max_tokens")
     asked: dict[str, Any] = {name: body.raw.get(name) for name in ("temperature", "top_p", "top_k")}
     asked["max_tokens"] = body.get(limit, int, DEFAULT_MAX_TOKENS)

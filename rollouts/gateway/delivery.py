@@ -10,7 +10,7 @@ from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import ContextFull
 from rollouts.gateway.dialect import Dialect
 from rollouts.gateway.refusals import BadField, EngineFailed, Refusal, Unauthorized
-from rollouts.policy import Exchange, PromptTooLong, is_side_call, sampler_of, undelivered_exchange
+from rollouts.policy import Exchange, PromptTooLong, is_side_call, undelivered_exchange
 
 KEEP_ALIVE_SECONDS = 5.0
 logger = logging.getLogger(__name__)
@@ -50,14 +50,16 @@ async def deliver(request: web.Request, dialect: Dialect) -> web.StreamResponse:
 def refusal_for(error: ContextFull | TemplateRefusal, dialect: Dialect) -> Refusal:
     if isinstance(error, TemplateRefusal):
         return BadField("input" if "input" in dialect.body.raw else "messages", str(error))
-    window = sampler_of(dialect.access.policy).engine.context_length
+    window = dialect.access.context_length
     return dialect.overflow(error.tokens if isinstance(error, PromptTooLong) else window, window)
 
 
 async def _sample(dialect: Dialect) -> Exchange | Refusal:
     access = dialect.access
     try:
-        return await undelivered_exchange(access.policy, dialect.messages, dialect.tools)
+        return await undelivered_exchange(
+            access.policy, dialect.messages, dialect.tools, stop=dialect.stop, deferred=dialect.deferred_tools
+        )
     except (ContextFull, TemplateRefusal) as error:
         refusal = refusal_for(error, dialect)
         # A side call that does not fit says nothing about the conversation that holds the answer.

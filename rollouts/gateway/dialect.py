@@ -5,10 +5,13 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from rollouts.chat.stop_strings import checked_stop_strings
 from rollouts.chat.tool_calls import Tools
 from rollouts.gateway.access import Access
 from rollouts.gateway.fields import Fields, Json
+from rollouts.gateway.output_format import format_instruction
 from rollouts.gateway.refusals import Overflow, Refusal
+from rollouts.gateway.toolbox import Toolbox
 from rollouts.policy import Exchange
 from rollouts.types import Message
 
@@ -20,16 +23,20 @@ class Dialect(ABC):
         self.body, self.access = body, access
         self.streams = body.get("stream", bool, False)
         self.model = body.get("model", str, access.model)
-        self.messages = _for_templates(self.read_messages())
-        tools = [self.read_tool(tool) for tool in body.objects("tools")]
-        self.tools: Tools = [] if body.raw.get("tool_choice") in ("none", {"type": "none"}) else tools
+        self.stop = _read_stop(body)
+        self.toolbox = Toolbox()
+        self.read_tools()
+        self.messages = _with_instruction(_for_templates(self.read_messages()), format_instruction(body))
+        has_tools = body.raw.get("tool_choice") not in ("none", {"type": "none"})
+        self.tools: Tools = self.toolbox.listed if has_tools else []
+        self.deferred_tools: Tools = self.toolbox.deferred if has_tools else []
+
+    @abstractmethod
+    def read_tools(self) -> None:
+        """Into the toolbox, with their schemas untouched."""
 
     @abstractmethod
     def read_messages(self) -> list[Message]: ...
-
-    @abstractmethod
-    def read_tool(self, tool: Fields) -> Json:
-        """The tool as chat templates take it, with its schema untouched."""
 
     @abstractmethod
     def answer(self, exchange: Exchange) -> Json: ...
@@ -72,11 +79,20 @@ def called_functions(exchange: Exchange) -> list[Json]:
     return [call["function"] for call in exchange.reply.message.get("tool_calls", [])]
 
 
-def checked_function(function: Fields) -> Json:
-    function.need("name", str)
-    function.get("description", str, "")
-    function.object("parameters")
-    return function.raw
+def _read_stop(body: Fields) -> tuple[str, ...]:
+    name = "stop" if body.raw.get("stop_sequences") is None else "stop_sequences"
+    try:
+        return () if body.raw.get(name) is None else checked_stop_strings(body.raw[name])
+    except ValueError as error:
+        raise body.bad(name, str(error)) from None
+
+
+def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    """In the system message, as tools are. At the end it would move with every turn, and so rewrite history."""
+    if not instruction:
+        return messages
+    own = [each["content"] for each in messages[:1] if each["role"] == "system"]
+    return [{"role": "system", "content": "\n\n".join([*own, instruction])}, *messages[len(own) :]]
 
 
 def _for_templates(messages: list[Message]) -> list[Message]:

@@ -1,5 +1,6 @@
 """Reads a request's JSON so that every complaint names its field. Unknown fields are ignored."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rollouts.chat.json_values import read_json
@@ -54,10 +55,10 @@ class Fields:
         path = self._path_of(name)
         return [Fields(item, f"{path}[{index}]") for index, item in enumerate(self.get(name, list, []))]
 
-    def text(self, name: str) -> str:
+    def text(self, name: str, read_part: Callable[["Fields"], str] | None = None) -> str:
         """A string, or text parts joined by newlines."""
         if isinstance(self.raw.get(name), list):
-            return "\n".join(part.part_text() for part in self.objects(name))
+            return "\n".join(map(read_part or Fields.part_text, self.objects(name)))
         return self.get(name, str, "")
 
     def part_text(self) -> str:

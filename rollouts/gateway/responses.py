@@ -4,16 +4,21 @@ import json
 import time
 from collections.abc import Iterator
 
-from rollouts.gateway.dialect import Dialect, called_functions, checked_function, event, new_id, tool_call
+from rollouts.gateway.dialect import Dialect, called_functions, event, new_id
 from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.refusals import Overflow, Refusal
+from rollouts.gateway.responses_input import read_items, read_tools
+from rollouts.gateway.toolbox import Origin, Toolbox, custom_input
 from rollouts.policy import Exchange
 from rollouts.types import Message
 
 
 class Responses(Dialect):
-    _conversation: list[Message]
+    _items: list[Json]
     """Without the instructions, which a later response does not inherit."""
+
+    def read_tools(self) -> None:
+        read_tools(self.body.objects("tools"), self.toolbox)
 
     def read_messages(self) -> list[Message]:
         body = self.body
@@ -22,26 +27,22 @@ class Responses(Dialect):
         if previous and previous not in self.access.responses:
             raise body.bad("previous_response_id", "This rollout has no such response.")
         if isinstance(text := body.raw.get("input"), str):
-            added: list[Message] = [{"role": "user", "content": text}]
+            added = [Fields({"role": "user", "content": text})]
         else:
-            added = _read_items([self._resolved(item) for item in body.objects("input")])
-        self._conversation = [*self.access.responses.get(previous, []), *added]
-        if not self._conversation:
+            added = [self._resolved(item) for item in body.objects("input")]
+        items = [*map(Fields, self.access.responses.get(previous, [])), *added]
+        self._items = [item.raw for item in items]
+        if not (conversation := read_items(items, self.toolbox)):
             raise body.bad("input", "At least one message is required.")
         instructions = body.get("instructions", str, "")
-        return ([{"role": "system", "content": instructions}] if instructions else []) + self._conversation
-
-    def read_tool(self, tool: Fields) -> Json:
-        tool.choice("type", "function")
-        function = {key: value for key, value in checked_function(tool).items() if key != "type"}
-        return {"type": "function", "function": function}
+        return ([{"role": "system", "content": instructions}] if instructions else []) + conversation
 
     def answer(self, exchange: Exchange) -> Json:
         call, request, id_ = exchange.call, self.body.raw, new_id("resp_")
         cut = call.finish_reason == "length" and not called_functions(exchange)
         status = "incomplete" if cut else "completed"
-        output = list(_output_items(exchange, status))
-        self.access.responses[id_] = self._conversation + _read_items([Fields(item) for item in output])
+        output = list(_output_items(exchange, status, self.toolbox))
+        self.access.responses[id_] = self._items + output
         self.access.response_items.update((item["id"], item) for item in output)
         return {
             "id": id_,
@@ -103,38 +104,7 @@ class Responses(Dialect):
         return Fields(stored)
 
 
-def _read_items(items: list[Fields]) -> list[Message]:
-    """A reply arrives as several items (reasoning, text, calls), which become one message again."""
-    messages: list[Message] = []
-
-    def reply_without(*filled: str) -> Message:
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, filled)):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for item in items:
-        match item.choice(
-            "type", "message", "reasoning", "function_call", "function_call_output", default="message"
-        ):
-            case "reasoning":
-                reply = reply_without("reasoning_content", "content", "tool_calls")
-                reply["reasoning_content"] = item.text("content") or item.text("summary")
-            case "function_call":
-                call = tool_call(
-                    item.need("call_id", str), item.need("name", str), item.arguments("arguments")
-                )
-                reply_without().setdefault("tool_calls", []).append(call)
-            case "function_call_output":
-                id_ = item.need("call_id", str)
-                messages.append({"role": "tool", "tool_call_id": id_, "content": item.text("output")})
-            case _ if item.choice("role", "system", "developer", "user", "assistant") == "assistant":
-                reply_without("content")["content"] = item.text("content")
-            case _:
-                messages.append({"role": item.raw["role"], "content": item.text("content")})
-    return messages
-
-
-def _output_items(exchange: Exchange, status: str) -> Iterator[Json]:
+def _output_items(exchange: Exchange, status: str, toolbox: Toolbox) -> Iterator[Json]:
     message, functions = exchange.reply.message, called_functions(exchange)
     if reasoning := message.get("reasoning_content"):
         content = [{"type": "reasoning_text", "text": reasoning}]
@@ -149,22 +119,34 @@ def _output_items(exchange: Exchange, status: str) -> Iterator[Json]:
             "content": [part],
         }
     for function in functions:
-        yield {
-            "type": "function_call",
-            "id": new_id("fc_"),
-            "call_id": new_id("call_"),
-            "name": function["name"],
-            "arguments": json.dumps(function["arguments"], ensure_ascii=False),
-            "status": status,
+        call = _call_item(toolbox.origin_of(function["name"]), function["arguments"])
+        yield {**call, "call_id": new_id("call_"), "status": status}
+
+
+def _call_item(tool: Origin, arguments: Json) -> Json:
+    if tool.kind == "tool_search":
+        return {
+            "type": "tool_search_call",
+            "id": new_id("tsc_"),
+            "execution": "client",
+            "arguments": arguments,
         }
+    named = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.kind == "custom":
+        return {"type": "custom_tool_call", "id": new_id("ctc_"), **named, "input": custom_input(arguments)}
+    written = json.dumps(arguments, ensure_ascii=False)
+    return {"type": "function_call", "id": new_id("fc_"), **named, "arguments": written}
 
 
 def _item_steps(item: Json) -> Iterator[tuple[str, Json]]:
     place = {"item_id": item["id"]}
-    if item["type"] == "function_call":
-        yield "output_item.added", {"item": {**item, "status": "in_progress", "arguments": ""}}
-        yield "function_call_arguments.delta", {**place, "delta": item["arguments"]}
-        yield "function_call_arguments.done", {**place, "name": item["name"], "arguments": item["arguments"]}
+    if item["type"] in ("function_call", "custom_tool_call"):
+        key = "arguments" if item["type"] == "function_call" else "input"
+        yield "output_item.added", {"item": {**item, "status": "in_progress", key: ""}}
+        yield f"{item['type']}_{key}.delta", {**place, "delta": item[key]}
+        yield f"{item['type']}_{key}.done", {**place, "name": item["name"], key: item[key]}
+    elif item["type"] == "tool_search_call":
+        yield "output_item.added", {"item": {**item, "status": "in_progress"}}
     else:
         [part], place = item["content"], {**place, "content_index": 0}
         yield "output_item.added", {"item": {**item, "status": "in_progress", "content": []}}

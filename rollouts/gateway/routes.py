@@ -13,7 +13,7 @@ from rollouts.gateway.anthropic_messages import AnthropicMessages
 from rollouts.gateway.chat_completions import ChatCompletions
 from rollouts.gateway.delivery import deliver, refusal_for
 from rollouts.gateway.dialect import Dialect
-from rollouts.gateway.fields import Fields
+from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.refusals import BadField, Refusal, Unauthorized
 from rollouts.gateway.responses import Responses
 from rollouts.policy import prompt_length
@@ -66,28 +66,38 @@ async def _count_tokens(request: web.Request) -> web.Response:
 
 
 async def _list_models(request: web.Request) -> web.Response:
-    _accepted_key(request)
     page = {"has_more": False, "first_id": MODEL, "last_id": MODEL}
-    return web.json_response({"object": "list", "data": [_LISTED_MODEL], **page})
+    return web.json_response({"object": "list", "data": [_model_card(request)], **page})
 
 
 async def _show_model(request: web.Request) -> web.Response:
     """Every name reaches the same model, so every name is found."""
-    _accepted_key(request)
-    return web.json_response({**_LISTED_MODEL, "id": request.match_info["model"]})
+    return web.json_response({**_model_card(request), "id": request.match_info["model"]})
+
+
+def _model_card(request: web.Request) -> Json:
+    """With the context length under vLLM's name and Anthropic's, if the request names a rollout."""
+    access = _addressed(request, _accepted_key(request))
+    return _LISTED_MODEL | dict.fromkeys(
+        ("max_model_len", "max_input_tokens"), access and access.context_length
+    )
+
+
+def _addressed(request: web.Request, key: str) -> Access | None:
+    accesses, rollout = request.app[_ACCESSES], request.match_info.get("rollout")
+    return accesses.find(rollout, key) if rollout else accesses.owning(key)
 
 
 async def _admit(request: web.Request) -> tuple[Fields, Access]:
     key = _accepted_key(request)  # Before the body, so that a stranger cannot make us read one.
-    accesses, rollout = request.app[_ACCESSES], request.match_info.get("rollout")
-    access = accesses.find(rollout, key) if rollout else accesses.owning(key)
+    access = _addressed(request, key)
     try:
         body = await _read_body(request)
     except BadField as refusal:
         if access:
             access.record_refusal(refusal)
         raise
-    access = access or accesses.find(_named_rollout(body), key)
+    access = access or request.app[_ACCESSES].find(_named_rollout(body), key)
     if access is None or access.ended:
         raise Unauthorized(
             "The request names no open rollout. With the shared key, put the rollout's id in the URL, "

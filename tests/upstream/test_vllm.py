@@ -131,6 +131,19 @@ async def test_a_call_may_fill_the_context_and_a_longer_prompt_is_refused_by_nam
         await started.engine.generate(request([9] * 2049))
 
 
+async def test_a_stop_condition_ends_the_call_at_its_token_and_frees_the_server(started):
+    whole = await started.engine.generate(asked := request(top=2, max_tokens=12))
+    unmet = await started.engine.generate(replace(asked, stop_when=lambda ids: False))
+    assert (unmet.output_ids, unmet.finish_reason) == (whole.output_ids, "length")
+    before = metric(started.url, "generation_tokens_total")
+    long = replace(request(top=2, max_tokens=1900), stop_when=lambda ids: len(ids) == 7)
+    call = await started.engine.generate(long)
+    assert (call.output_ids, call.top_ids) == (whole.output_ids[:7], whole.top_ids[:7])
+    assert call.finish_reason == "stop" and max(started.learner.gaps(call)) < CLOSE
+    await until(lambda: metric(started.url, "num_requests_running") == 0)
+    assert metric(started.url, "generation_tokens_total") - before < 1000
+
+
 async def test_cancelling_aborts_the_generation(started):
     before = metric(started.url, "generation_tokens_total")
     (await under_way(started.engine, started.url, 1900)).cancel()

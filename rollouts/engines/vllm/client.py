@@ -1,7 +1,9 @@
 """Requests to one server, with its failures sorted into those that waiting may cure and the rest."""
 
 import json
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn
 
 import aiohttp
 
@@ -41,6 +43,19 @@ class Client:
     async def post_json(self, path: str, body: Any, seconds: float | None = UPDATE_SECONDS) -> Any:
         return self._parsed(path, await self.post(path, body, seconds))
 
+    async def post_for_events(self, path: str, body: Any) -> AsyncGenerator[Any, None]:
+        """The data of each server-sent event. Closing it early hangs up, which aborts the request."""
+        async with self._response("POST", path, body, None) as response:
+            unfinished = b""
+            async for received in response.content.iter_any():  # A line may pass aiohttp's limit for one.
+                *lines, unfinished = (unfinished + received).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        text = line.removeprefix(b"data: ").decode(errors="replace")
+                        if "error" in (data := self._parsed(path, text)):
+                            await self._fail(path, 500, text)
+                        yield data
+
     async def call_workers(self, method: str, **arguments: object) -> list[Any]:
         """What each of the server's workers answers."""
         body = {"method": method, "kwargs": {name: str(value) for name, value in arguments.items()}}
@@ -50,18 +65,27 @@ class Client:
         return answers
 
     async def _request(self, method: str, path: str, body: Any, seconds: float | None) -> str:
+        async with self._response(method, path, body, seconds) as response:
+            return await response.text(errors="replace")
+
+    @asynccontextmanager
+    async def _response(
+        self, method: str, path: str, body: Any, seconds: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=ANSWER_SECONDS)
         try:
             async with self._session.request(
                 method, self.url + path, json=body, timeout=timeout, allow_redirects=False
             ) as response:
-                status, text = response.status, await response.text(errors="replace")
+                if response.status != 200:
+                    await self._fail(path, response.status, await response.text(errors="replace"))
+                yield response
         except TimeoutError:
             raise ServerLost(f"it did not answer {path} in {seconds or ANSWER_SECONDS:g} s") from None
         except aiohttp.ClientError as error:
             raise ServerLost(f"it could not be reached ({error})") from None
-        if status == 200:
-            return text
+
+    async def _fail(self, path: str, status: int, text: str) -> NoReturn:
         answer = f"answered {path} with status {status}: {_message(text)}".removesuffix(": ")
         if status > 500 or (status == 500 and path == "/health"):
             raise ServerLost(f"it {answer}")

@@ -5,10 +5,12 @@ import math
 import re
 import uuid
 from collections.abc import Collection
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
 from rollouts.engines.base import Request
+from rollouts.engines.vllm.client import Client, ServerLost
 from rollouts.engines.weights import CANARY_IDS
 from rollouts.types import Call
 
@@ -40,6 +42,36 @@ def free_adapter_name(taken: Collection[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
+async def complete(client: Client, request: Request, stamp: Stamp) -> Call:
+    body = call_body(request, stamp)
+    if request.stop_when:
+        choice = await _streamed_choice(client, request, body)
+    else:
+        choice = (await client.post_json("/v1/completions", body, None))["choices"][0]
+    if choice["finish_reason"] not in ("stop", "length"):
+        raise ServerLost(f"it ended the call with '{choice['finish_reason']}'")
+    return read_call(choice, request, stamp)
+
+
+async def _streamed_choice(client: Client, request: Request, body: dict[str, Any]) -> dict[str, Any]:
+    """The server has no tokenizer, and so cannot see a stop string. We watch its tokens, and hang up."""
+    ids: list[int] = []
+    logprobs: dict[str, list[Any]] = {"token_logprobs": [], "top_logprobs": []}
+    whole = {"token_ids": ids, "logprobs": logprobs}
+    async with aclosing(client.post_for_events("/v1/completions", body | {"stream": True})) as chunks:
+        async for chunk in chunks:
+            for part in chunk["choices"]:
+                for place, token in enumerate(part["token_ids"] or ()):
+                    ids.append(token)
+                    for name, values in logprobs.items():
+                        values.append(part["logprobs"][name][place])
+                    if request.ends_with(ids):
+                        return {**part, **whole, "finish_reason": "stop"}
+                if part["finish_reason"]:
+                    return {**part, **whole}
+    raise ServerLost("it broke off a call")
+
+
 def call_body(request: Request, stamp: Stamp) -> dict[str, Any]:
     sampling = request.sampling
     return {
@@ -63,7 +95,7 @@ def call_body(request: Request, stamp: Stamp) -> dict[str, Any]:
 def read_call(choice: dict[str, Any], request: Request, stamp: Stamp) -> Call:
     ids, logprobs = choice["token_ids"], choice["logprobs"]
     call = Call(request.prompt_ids, ids, logprobs["token_logprobs"], _versions(choice, stamp))
-    call.finish_reason = "stop" if ids[-1] in request.stop_ids else "length"
+    call.finish_reason = "stop" if request.ends_with(ids) else "length"
     for alternatives in logprobs["top_logprobs"] if request.top_logprobs else ():
         # The sampled token is listed too, and first, however unlikely it was.
         best = sorted(alternatives.items(), key=lambda pair: -pair[1])[: request.top_logprobs]

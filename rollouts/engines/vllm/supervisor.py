@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from rollouts.engines.base import Request
 from rollouts.engines.vllm.client import Client, Refused, ServerLost
-from rollouts.engines.vllm.completions import Stamp, call_body, read_call
+from rollouts.engines.vllm.completions import Stamp, complete
 from rollouts.engines.vllm.inspection import Traits, inspect_server, own_traits
 from rollouts.engines.vllm.load import ServerLoad
 from rollouts.engines.vllm.process import VllmProcess
@@ -70,7 +70,7 @@ class ServerSupervisor:
             async with asyncio.timeout(None) as deadline:  # `_shut` sets it, as `ServerLoad` sees a stall.
                 self._calls[deadline] = stamp
                 try:
-                    answer = await self._client.post_json("/v1/completions", call_body(request, stamp), None)
+                    return await complete(self._client, request, stamp)
                 finally:
                     self._calls.pop(deadline, None)
                     self._on_change()
@@ -80,9 +80,6 @@ class ServerSupervisor:
             if error.status == 404:  # It has come back without its adapter, as `ServerLoad` is about to tell.
                 raise ServerLost(str(error)) from None
             raise
-        if (choice := answer["choices"][0])["finish_reason"] not in ("stop", "length"):
-            raise ServerLost(f"it ended the call with '{choice['finish_reason']}'")
-        return read_call(choice, request, stamp)
 
     async def run(self) -> None:
         """Until it is cancelled, or sets `failure`."""

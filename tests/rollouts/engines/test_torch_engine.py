@@ -1,6 +1,7 @@
 import asyncio
 import random
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -232,3 +233,11 @@ def test_tokens_are_drawn_in_proportion(sampling, expected):
     logits = torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log()
     tokens = draw(logits, [0] * 1000, [index / 1000 for index in range(1000)], Sampling(**sampling), 0).tokens
     assert [tokens.count(token) / 1000 for token in range(4)] == pytest.approx(expected, abs=2e-3)
+
+
+async def test_a_stop_condition_ends_one_call_at_its_token_and_no_more_is_computed(tiny_model):
+    engine, model = engine_of(tiny_model)
+    whole = await engine.generate(asked := request([3, 4, 5], max_tokens=12))
+    passes = count_tokens(model)
+    call = await engine.generate(replace(asked, stop_when=lambda ids: ids == whole.output_ids[:4]))
+    assert (call.output_ids, call.finish_reason, len(passes)) == (whole.output_ids[:4], "stop", 4)

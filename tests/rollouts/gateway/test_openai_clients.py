@@ -62,7 +62,7 @@ async def test_a_chat_with_a_tool_is_one_trace(connect, stream):
 @both_ways
 async def test_the_run_decides_how_a_reply_is_sampled(connect, stream):
     _, client = await connect(["xyzzy"], max_tokens=3)
-    [choice] = (await complete(client, stream, messages=HELLO, max_tokens=1, stop=["y"])).choices
+    [choice] = (await complete(client, stream, messages=HELLO, max_tokens=1)).choices
     assert (choice.message.content, choice.finish_reason) == ("xyz", "length")
 
 

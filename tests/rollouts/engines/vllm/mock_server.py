@@ -94,7 +94,7 @@ class MockVllm:
             case "/server_info":
                 return web.json_response({"vllm_config": self.config, "vllm_env": self.variables})
             case "/v1/completions":
-                return await self._complete(body)
+                return await self._complete(request, body)
             case "/v1/load_lora_adapter":
                 self.adapters[body["lora_name"]] = self._updated(body["lora_path"])
             case "/v1/unload_lora_adapter":
@@ -115,7 +115,7 @@ class MockVllm:
         self.updates += 1
         return [self.value, *self.adapters.values()][-1] if self.skips_updates else value_in(folder)
 
-    async def _complete(self, body):
+    async def _complete(self, request, body):
         if body["model"] not in (self.model, *self.adapters):
             return web.Response(status=404)
         value, label = self.adapters.get(body["model"], self.value), self.label
@@ -127,6 +127,8 @@ class MockVllm:
         failure = self.failures.pop() if self.failures else None
         if isinstance(failure, int):
             return web.json_response({"error": {"message": "as scripted"}}, status=failure)
+        if body.get("stream"):
+            return await self._stream(request, value, failure)
         self.in_flight += 1
         self.most_at_once = max(self.most_at_once, self.in_flight)
         try:
@@ -140,6 +142,23 @@ class MockVllm:
             spans = [(label, 0, 1), (self.label, 1, 4)]
             choice["weight_versions"] = [{"version": name, "start": a, "end": b} for name, a, b in spans]
         return web.json_response({"choices": [choice]})
+
+    async def _stream(self, request, value, failure):
+        """Gives 1, 2, 3 and 4 in two chunks, and then goes on until it is hung up on."""
+        await (response := web.StreamResponse()).prepare(request)
+        for ids in ([1, 2], [3, 4]):
+            logprobs = {"token_logprobs": [-value] * 2, "top_logprobs": [{}] * 2}
+            choice = {"token_ids": ids, "logprobs": logprobs, "finish_reason": None}
+            chunk = {"choices": [{**choice, "prompt_token_ids": [9] * 100_000}]}
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            if failure:
+                await response.write(failure.encode())
+                return response
+        self.in_flight += 1
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self.in_flight -= 1
 
 
 async def serve(arguments):

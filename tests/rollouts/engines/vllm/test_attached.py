@@ -341,3 +341,16 @@ async def test_a_server_with_long_frequencies_for_every_row_is_refused(server):
     with pytest.raises(CoppiceError, match=r"must be started with --max-model-len 1024 \(above that"):
         async with attach(server, context_length=512, long_rope_from=1024):
             pass
+
+
+async def test_a_stop_condition_hangs_up_and_a_stream_that_breaks_off_is_sampled_again(server):
+    asked = replace(request(), stop_when=lambda ids: ids[-1] == 3)
+    async with attach(server) as engine:
+        server.failures = ["data: [DONE]\n\n"]
+        call = await engine.generate(asked)
+        assert (call.output_ids, call.logprobs, call.finish_reason) == ([1, 2, 3], [-1.0] * 3, "stop")
+        assert len(server.bodies) == 2
+        await until(lambda: not server.in_flight)
+        server.failures = ['data: {"error": {"message": "as scripted"}}\n\n']
+        with pytest.raises(CoppiceError, match="as scripted"):
+            await engine.generate(asked)
