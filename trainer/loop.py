@@ -13,6 +13,7 @@ from rollouts.errors import CoppiceError
 from rollouts.types import Group
 from trainer.algorithm.batch import Batch, make_batch
 from trainer.config import RunConfig
+from trainer.config.changes import limit_reached
 from trainer.learner.learner import Learner
 from trainer.learner.optimizer import learning_rate
 from trainer.learner.saver import Saver
@@ -78,8 +79,8 @@ class Training:
             await self.saver.settled()
 
     def _is_finished(self) -> bool:
-        out_of_time = self.config.max_minutes and self.clock.train_seconds >= self.config.max_minutes * 60
-        return bool(self.version == self.total_steps or out_of_time or self.early_stopping.verdict())
+        is_at_end = limit_reached(self.config, self.total_steps, self.version, self.clock.train_seconds)
+        return bool(is_at_end or self.early_stopping.verdict())
 
     async def _shielded(self, work: Any) -> None:
         """Lets `work` finish even if the loop is cancelled, so that weights and records never disagree."""
@@ -147,6 +148,7 @@ class Training:
             base_weights=self.learner.models.base_weights,
             base_checksums=self.base_checksums,
             teacher_checksums=self.teacher_checksums,
+            continues_adapter=bool(self.learner.models.parent_adapter),
         )
         await self.saver.save(manifest)
 

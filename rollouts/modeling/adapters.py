@@ -1,7 +1,10 @@
 """LoRA adapters: which layers get one, and how a saved one is put on a model, wholly or not at all."""
 
+import copy
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from rollouts.modeling.narrow import BaseWeights, widened
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
+REFERENCE = "reference"
 UNSUPPORTED = ("alora_invocation_tokens", "layer_replication")
 """Settings of peft with which an adapter acts on only some tokens, or adds layers."""
 _BODY = re.compile(
@@ -29,14 +33,19 @@ def is_adapter(folder: Path) -> bool:
     return (folder / CONFIG_FILE).exists() and not (folder / "config.json").exists()
 
 
-def adapter_base(folder: Path, *, weights: bool = True) -> Path:
+def base_of(folder: Path) -> tuple[str, str | None]:
+    """The name and the revision that an adapter gives its base."""
     adapter = json.loads((folder / CONFIG_FILE).read_text())
-    base = adapter["base_model_name_or_path"]
+    return adapter["base_model_name_or_path"], adapter.get("revision")
+
+
+def adapter_base(folder: Path, *, weights: bool = True) -> Path:
+    base, revision = base_of(folder)
     if hub_revision(folder) and Path(base).expanduser().is_dir():  # Anybody can publish one.
         raise CoppiceError(
             f"An adapter from the hub may not name a folder on the worker as its base: {base}."
         )
-    return model_folder(base, adapter.get("revision"), weights=weights)
+    return model_folder(base, revision, weights=weights)
 
 
 def original_base(folder: Path, *, weights: bool = True) -> Path:
@@ -150,6 +159,36 @@ def attach_adapter(module: Any, folder: Path, *, trainable: bool = False) -> Any
         raise CoppiceError(f"The adapter in {folder} does not fit its base model, beginning with {unfit[0]}.")
     use_fast_linear(adapter)
     return adapter.eval()
+
+
+def attach_reference(adapter: Any, folder: Path) -> None:
+    """Adds an earlier state of the same adapter, which is frozen and acts only within `as_reference`."""
+    import peft
+
+    tensors = read_adapter(adapter.get_base_model(), folder)
+    adapter.add_adapter(REFERENCE, copy.deepcopy(adapter.peft_config["default"]))
+    peft.set_peft_model_state_dict(adapter, tensors, adapter_name=REFERENCE)
+    adapter.set_requires_grad(REFERENCE, False)
+
+
+@contextmanager
+def as_reference(adapter: Any) -> Iterator[None]:
+    """The model as it was before `adapter` was trained."""
+    from peft.tuners.lora import LoraLayer
+
+    if REFERENCE not in adapter.peft_config:
+        with adapter.disable_adapter():
+            yield
+        return
+    # peft's `set_adapter` would also change which weights train, under FSDP's feet.
+    layers = [each for each in adapter.modules() if isinstance(each, LoraLayer)]
+    try:
+        for each in layers:
+            each._active_adapter = [REFERENCE]
+        yield
+    finally:
+        for each in layers:
+            each._active_adapter = ["default"]
 
 
 @torch.no_grad()

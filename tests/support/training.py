@@ -8,6 +8,7 @@ from rollouts.prompts.tasks import Tasks
 from rollouts.schema import parse
 from tests.support.scripted import python_reward
 from trainer.config import RunConfig
+from trainer.config.changes import Effect
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.store.memory import MemoryStore
 
@@ -21,7 +22,9 @@ def environment(code=LOWER_CASE, **spec):
 
 
 @asynccontextmanager
-async def training(model, folder, spec=None, *, held_out=False, store=None, resume_from=None, **settings):
+async def training(
+    model, folder, spec=None, *, held_out=False, store=None, resume_from=None, changed=Effect.NONE, **settings
+):
     """`spec` is an environment to play over `ROWS`, or a list of sources."""
     spec = spec or environment()
     defaults = {"model": str(model), "steps": 3, "groups_per_step": 2, "group_size": 4}
@@ -30,7 +33,14 @@ async def training(model, folder, spec=None, *, held_out=False, store=None, resu
     tasks = None if isinstance(spec, list) else Tasks("words", ROWS, spec)
     config = parse(RunConfig, {**defaults, **settings})
     sources = spec if isinstance(spec, list) else [Source("words", spec, tasks, tasks if held_out else None)]
-    job = TrainingJob(config, sources, lambda step: folder / f"step-{step}", folder / "weights", resume_from)
+    job = TrainingJob(
+        config,
+        sources,
+        lambda step: folder / f"step-{step}",
+        folder / "weights",
+        resume_from,
+        changed=changed,
+    )
     async with open_training(job, store or MemoryStore()) as opened:
         yield opened
 

@@ -69,6 +69,8 @@ class LoraConfig(Settings):
     """The adapter is scaled by alpha / rank. Twice the rank, unless set."""
     target_modules: list[LayerName] | None = Field(None, min_length=1, max_length=10_000)
     """The layers to adapt. The language model's linear layers, but not its head or routed experts, unless set."""
+    stack: bool = False
+    """If `model` is a LoRA checkpoint, freeze its adapter and train a new one on top, in place of training that one."""
 
 
 class EvalSettings(Settings):

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from rollouts.engines.torch_engine import TorchEngine
 from rollouts.engines.weights import Replica
 from rollouts.modeling.device import device_kind
 from trainer.config import RunConfig
+from trainer.config.changes import Effect, limit_reached
 from trainer.jobs.assembly import (
     checked_chat,
     fetch_model,
@@ -24,8 +25,10 @@ from trainer.jobs.assembly import (
     sampling_parts,
 )
 from trainer.learner.base_identity import check_unchanged, folder_checksums
+from trainer.learner.forking import Start, stacking, start_of
 from trainer.learner.launch import Invite, open_learner
 from trainer.learner.learner import Learner
+from trainer.learner.optimizer import learning_rate
 from trainer.learner.saver import Saver
 from trainer.loop import Training
 from trainer.metrics.early_stopping import EarlyStopping
@@ -34,7 +37,7 @@ from trainer.sampling.collection import Collection, Colocated, Separate
 from trainer.sampling.engines import choose, mention_fallback, open_server
 from trainer.sampling.weight_sync import WeightSync
 from trainer.store.base import Store
-from trainer.store.manifest import read_manifest
+from trainer.store.manifest import Manifest, Streak, read_manifest
 from trainer.store.remote import CollectorLink
 
 
@@ -53,6 +56,8 @@ class TrainingJob:
     """Reaches the collectors, under `placement: separate`."""
     invite: Invite | None = None
     """Reaches the other nodes of a learner that has several."""
+    changed: Effect = Effect.NONE
+    """How the settings and environments differ from those with which `resume_from` was saved."""
 
 
 @asynccontextmanager
@@ -69,14 +74,21 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
         if manifest:
             for name, then in zip(models, (manifest.base_checksums, manifest.teacher_checksums), strict=True):
                 check_unchanged(name, then, manifest.step)
+            await _mention_schedule(config, manifest, total_steps, store)
+            if not manifest.continues_adapter:  # Whatever the settings say, its adapter rests on `model`.
+                config = stacking(config)
+        start = await asyncio.to_thread(start_of, config, folder)
+        if start.why_stacked:
+            await store.notify(start.why_stacked)
+        job = replace(job, config=start.config)
         if job.link:
             await record_chat(await checked_chat(folder, config, mixture), store)
             await environments.aclose()  # The collectors open their own.
             learner, collection, busy = await _separate(job, job.link, store, stack)
         else:
-            learner, collection, busy = await _colocated(job, folder, mixture, store, stack)
+            learner, collection, busy = await _colocated(job, folder, start, mixture, store, stack)
         yield Training(
-            config=config,
+            config=job.config,
             total_steps=total_steps,
             store=store,
             collection=collection,
@@ -84,11 +96,33 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
             evaluates=any(member.held_out for member in mixture.members),
             environments=[member.name for member in mixture.members],
             clock=StepClock(busy, manifest.train_seconds if manifest else 0.0),
-            early_stopping=EarlyStopping(config, manifest),
+            early_stopping=_early_stopping(job, manifest, total_steps),
             saver=Saver(learner, store, job.checkpoint_folder),
             base_checksums=base,
             teacher_checksums=teacher,
             evaluated_step=job.evaluated_step,
+        )
+
+
+def _early_stopping(job: TrainingJob, manifest: Manifest | None, total_steps: int | None) -> EarlyStopping:
+    """Steps that taught nothing are not held against a change. A run with no step left keeps its verdict."""
+    config = job.config
+    as_saved = EarlyStopping(config, manifest)
+    if not manifest or limit_reached(config, total_steps, manifest.step, manifest.train_seconds):
+        return as_saved
+    if job.changed == Effect.SCORING:
+        manifest = replace(manifest, reward_range=None)
+    if job.changed >= Effect.SAMPLING or (job.changed and as_saved.verdict()):
+        return EarlyStopping(config, replace(manifest, streak=Streak()))
+    return as_saved
+
+
+async def _mention_schedule(config: RunConfig, manifest: Manifest, total: int | None, store: Store) -> None:
+    if config.optimizer.schedule != "constant" and total and manifest.step < total != manifest.total_steps:
+        rate = learning_rate(config.optimizer, manifest.step + 1, total)
+        await store.notify(
+            f"The {config.optimizer.schedule} decay now spans {total} steps, so step {manifest.step + 1} has a "
+            f"learning rate of {rate:.3g}."
         )
 
 
@@ -97,11 +131,11 @@ Halves = tuple[Learner, Collection, Callable[[], dict[str, float]]]
 
 
 async def _colocated(
-    job: TrainingJob, folder: Path, mixture: Mixture, store: Store, stack: AsyncExitStack
+    job: TrainingJob, folder: Path, start: Start, mixture: Mixture, store: Store, stack: AsyncExitStack
 ) -> Halves:
     config = job.config
     gpus = config.learner.processes if device_kind(config.device) == "cuda" else 0
-    choice = await choose(config, folder, store, learner_gpus=gpus)
+    choice = await choose(start.for_engine, start.base, store, learner_gpus=gpus)
     memory_limit = stack.enter_context(ExitStack())
     if choice.memory_share and not config.engine.server_has_own_devices:
         # torch never gives its cache back, and a server that is restarted must find its share free.
@@ -119,7 +153,8 @@ async def _colocated(
         copy = weight_sync, replica
 
     engine: TorchEngine | Replica | None
-    engine = await stack.enter_async_context(open_server(choice, config, folder, store, first_load))
+    server = open_server(choice, start.for_engine, start.base, store, first_load)
+    engine = await stack.enter_async_context(server)
     batcher = None
     if engine is None:
         memory_limit.close()

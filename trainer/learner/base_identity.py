@@ -6,7 +6,7 @@ A model from the hub is named by its commit. A folder can be overwritten, so a c
 from pathlib import Path
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import adapter_base, is_adapter
+from rollouts.modeling.adapters import adapter_base, base_of, is_adapter
 from rollouts.modeling.files import hub_revision, local_folder
 from trainer.store.integrity import CHECKSUMS_FILE, check_whole, checksum
 from trainer.store.manifest import FILE, read_manifest
@@ -22,6 +22,11 @@ TEXT_FILES = (
 )
 MOST_DEPTH = 100
 """Of adapters on adapters. More than that is a loop."""
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Anybody can publish a manifest, so one from the hub does not count."""
+    return (folder / FILE).exists() and not hub_revision(folder)
 
 
 def base_checksums(folder: Path) -> dict[str, str]:
@@ -42,7 +47,11 @@ def base_checksums(folder: Path) -> dict[str, str]:
 
 def check_base(checkpoint: Path) -> None:
     manifest = read_manifest(checkpoint)
-    check_unchanged(manifest.model, manifest.base_checksums, manifest.step)
+    name, then = manifest.model, manifest.base_checksums
+    if manifest.continues_adapter:  # It needs nothing of its parent.
+        name = base_of(checkpoint)[0]
+        then = {file.removeprefix("base/"): then[file] for file in then if file.startswith("base/")}
+    check_unchanged(name, then, manifest.step)
 
 
 def folder_checksums(name: str | None) -> dict[str, str]:

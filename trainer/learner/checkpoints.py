@@ -66,7 +66,9 @@ def _partial(folder: Path) -> Iterator[Path]:
 def save_adapter(models: Models, trained: Mapping[str, Tensor], folder: Path) -> None:
     state = {f"base_model.model.{name}": each for name, each in trained.items()}
     # Left to decide for itself, peft would ask the hub whether the vocabulary has changed.
-    models.adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+    models.adapter.save_pretrained(
+        folder, state_dict=state, selected_adapters=["default"], save_embedding_layers=False
+    )
     (folder / "README.md").unlink(missing_ok=True)
 
 

@@ -12,7 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 from rollouts.engines.checksum import checksum_of
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import attach_adapter, is_adapter, lora_targets
+from rollouts.modeling.adapters import (
+    as_reference,
+    attach_adapter,
+    attach_reference,
+    base_of,
+    is_adapter,
+    lora_targets,
+)
 from rollouts.modeling.device import prefers_bfloat16
 from rollouts.modeling.files import Report, hub_revision
 from rollouts.modeling.language_model import LanguageModel
@@ -23,6 +30,7 @@ from rollouts.modeling.placement import Shard
 from trainer.config import RunConfig
 from trainer.config.run import ModelSettings
 from trainer.config.sections import LoraConfig
+from trainer.learner.forking import start_of
 from trainer.store.manifest import read_manifest
 
 
@@ -37,6 +45,8 @@ class Models:
     frozen_copy: LanguageModel | None = None
     teacher: LanguageModel | None = None
     base_weights: BaseWeights = "float32"
+    parent_adapter: Path | None = None
+    """The adapter that the run began with, if it trains that one further."""
 
     @contextmanager
     def reference(self) -> Iterator[LanguageModel]:
@@ -44,7 +54,7 @@ class Models:
         if self.frozen_copy:
             yield self.frozen_copy
         else:
-            with self.adapter.disable_adapter():
+            with as_reference(self.adapter):
                 yield self.policy
 
     @property
@@ -105,19 +115,24 @@ def load_models(
     shard = Shard(rank, config.learner.ranks) if config.learner.strategy == "fsdp" else None
     load = functools.partial(load_frozen, config=config, device=device, shard=shard)
     manifest = read_manifest(resume_from) if resume_from else None
+    named = trainable_folder(config.model, manifest.model_revision if manifest else None, report)
+    config, base, parent, _ = start_of(config, named)
     held = (
         manifest.base_weights
         if manifest and config.base_weights == "auto"
         else base_weights_of(config, device)
     )
-    base = trainable_folder(config.model, manifest.model_revision if manifest else None, report)
     weights = resume_from if resume_from and not config.lora else base
     policy = load(weights, config.model, base_weights=held if config.lora else "float32")
     policy.version = manifest.step if manifest else 0
-    models = Models(policy, load_tokenizer(base, config.model), hub_revision(base), base_weights=held)
+    tokenizer = load_tokenizer(named, config.model)
+    models = Models(policy, tokenizer, hub_revision(named), base_weights=held, parent_adapter=parent)
     if config.lora:
         torch.manual_seed(config.seed)
-        models.adapter = _adapted(models, config.lora, resume_from)
+        models.adapter = _adapted(models, config.lora, resume_from or parent)
+        if parent and config.loss.kl_beta:
+            attach_reference(models.adapter, parent)
+        use_fast_linear(models.adapter.eval())
     else:
         policy.module.requires_grad_(True)
         if config.loss.kl_beta:
@@ -132,12 +147,12 @@ def load_models(
     return models
 
 
-def _adapted(models: Models, config: LoraConfig, resume_from: Path | None) -> Any:
+def _adapted(models: Models, config: LoraConfig, saved: Path | None) -> Any:
     import peft  # It takes a second to import.
 
     module = models.policy.module
-    if resume_from:
-        adapter = attach_adapter(module, resume_from, trainable=True)
+    if saved:
+        adapter = attach_adapter(module, saved, trainable=True)
     else:
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
@@ -155,7 +170,8 @@ def _adapted(models: Models, config: LoraConfig, resume_from: Path | None) -> An
     settings, name = adapter.peft_config["default"], models.policy.name
     settings.base_model_name_or_path = name if models.revision else str(Path(name).expanduser().resolve())
     settings.revision = models.revision
-    use_fast_linear(adapter.eval())
+    if models.parent_adapter:
+        settings.base_model_name_or_path, settings.revision = base_of(models.parent_adapter)
     return adapter
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import is_adapter, lora_targets, original_base
+from rollouts.modeling.adapters import adapter_base, is_adapter, lora_targets, original_base
 from rollouts.modeling.architecture import (
     body_of,
     context_length,
@@ -28,6 +28,7 @@ from rollouts.modeling.language_model import TREE_LAYERS
 from rollouts.modeling.narrow import is_matrix, takes_nf4
 from trainer.config import RunConfig
 from trainer.memory.shape import Attention, Experts, Layer, ModelShape, Recurrence, Weights
+from trainer.store.manifest import FILE as MANIFEST
 
 
 def fetch_shape(name: str) -> ModelShape:
@@ -48,7 +49,10 @@ def read_shape(folder: Path, name: str = "") -> ModelShape:
             f"Model '{name or folder}', of the family {config.model_type}, could not be built from its config."
             f"\n\n{explained(error)}"
         ) from None
-    return replace(shape, vllm_context=0) if is_adapter(folder) else shape
+    if not is_adapter(folder):
+        return shape
+    can_go_on = (folder / MANIFEST).exists() and not is_adapter(adapter_base(folder, weights=False))
+    return replace(shape, is_adapter=True, vllm_context=shape.vllm_context if can_go_on else 0)
 
 
 def shape_of(config: Any) -> ModelShape:

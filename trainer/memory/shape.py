@@ -87,7 +87,7 @@ class ModelShape:
     vocabulary: int
     context_length: int
     vllm_context: int
-    """The longest at which vLLM computes what the learner does: none for an adapter or a quantised checkpoint."""
+    """The longest at which vLLM computes what the learner does: none for quantised weights or stacked adapters."""
     layers: list[tuple[Layer, int]]
     """Each kind, and how many there are of it."""
     outer: Weights
@@ -103,6 +103,8 @@ class ModelShape:
     takes_tree: bool
     is_eager: bool
     """Whether its own attention, which rows go through, keeps every score."""
+    is_adapter: bool = False
+    """Then vLLM serves only a run that trains this adapter further."""
 
     @property
     def layer_parameters(self) -> int:

@@ -15,6 +15,7 @@ from rollouts.modeling.architecture import context_length, long_rope_from, read_
 from rollouts.modeling.device import device_kind, on_device
 from rollouts.modeling.language_model import LanguageModel
 from trainer.config import EvaluationConfig, RunConfig
+from trainer.learner.forking import start_of
 from trainer.learner.models import load_frozen
 from trainer.sampling.engine_choice import IN_PLACE_OF_VLLM, Choice, choose_engine
 from trainer.sampling.vllm_limits import adapted
@@ -42,6 +43,9 @@ async def open_replica(
     config: Config, folder: Path, store: Reporter, first_load: FirstLoad, adapter: Path | None = None
 ) -> AsyncIterator[Replica]:
     """An engine with its own copy of the model in `folder`, for a job that has no learner."""
+    if isinstance(config, RunConfig):
+        start = await asyncio.to_thread(start_of, config, folder)
+        config, folder = start.for_engine, start.base
     choice = await choose(config, folder, store, adapter=adapter)
     async with open_server(choice, config, folder, store, first_load, adapter) as engine:
         if engine is None:

@@ -56,6 +56,8 @@ class Manifest:
     base_checksums: dict[str, str] = field(default_factory=dict)
     """Of the files of `model`, if that is a folder."""
     teacher_checksums: dict[str, str] = field(default_factory=dict)
+    continues_adapter: bool = False
+    """Whether it is the adapter in `model`, trained further. It then rests on that one's base, and not on `model`."""
 
 
 class NewerFormat(CoppiceError):

@@ -42,7 +42,7 @@ class IgnoredInput:
         if 200 <= response.status_code < 300:
             ignored = [name for name in query if name not in query.asked_for]
             if isinstance(response, Response) and not _has_parsed_body(response):
-                ignored += _keys_of(request)
+                ignored += keys_of(request)
             if names := [quote(each[:MAX_NAME_CHARS], errors="replace") for each in ignored[:MAX_NAMES]]:
                 response["Warning"] = (
                     f'299 - "Ignored, since this route does not take it: {", ".join(names)}"'
@@ -55,7 +55,7 @@ def _has_parsed_body(response: Response) -> bool:
     return vars(vars(response)["renderer_context"]["request"])["_data"] is not Empty
 
 
-def _keys_of(request: HttpRequest) -> list[str]:
+def keys_of(request: HttpRequest) -> list[str]:
     with suppress(RawPostDataException, RequestDataTooBig, ValueError, RecursionError):
         if request.content_type == "application/json" and isinstance(body := json.loads(request.body), dict):
             return list(body)

@@ -2,7 +2,7 @@ from django.urls import path
 from rest_framework.routers import SimpleRouter
 
 from webapp.launching import api as routes
-from webapp.launching.views import launch, preflights
+from webapp.launching.views import continuing, launch, preflights
 
 router = SimpleRouter(use_regex_path=False)
 router.register("preflights", routes.Preflights)
@@ -13,6 +13,7 @@ pages = [
     path("runs/new/memory/", launch.memory_plan, name="launch-memory"),
     path("runs/new/yaml/", launch.edit_yaml, name="launch-yaml"),
     path("runs/<int:pk>/run.yaml", launch.run_yaml, name="run-yaml"),
+    path("runs/<int:pk>/further/", continuing.resume_form, name="run-further"),
     path("runs/preflights/", preflights.preflight_list, name="preflights"),
     path("runs/preflights/<int:pk>/", preflights.report, name="preflight"),
     path("runs/preflights/<int:pk>/launch/", preflights.launch, name="preflight-launch"),

@@ -98,6 +98,7 @@ ROUTES = {
     "environments/ID/demonstrate/": FORM,
     "environments/ID/edit/": FORM,
     "runs/ID/demonstrations/": FORM,
+    "runs/ID/further/": FORM,
     "projects/ID/": Needs(Role.VIEWER, Role.OWNER),
     "projects/ID/audit-log/": OWNERS,
     "projects/ID/leave/": Needs(Role.VIEWER, Role.VIEWER),

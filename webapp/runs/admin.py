@@ -57,6 +57,9 @@ class ExportAdmin(EvidenceAdmin):
     search_fields = ["checkpoint__run__name", "error"]
 
 
+admin.site.register(
+    models.Change, RunRecordAdmin, list_display=["__str__", "run", "created_by", "created_at"]
+)
 admin.site.register(models.Handover, RunRecordAdmin, list_display=["run", "attempt", "evaluation_due"])
 admin.site.register(
     models.Evaluation, RunRecordAdmin, list_display=["__str__", "run", "tasks", "reward_mean", "created_at"]

@@ -1,5 +1,5 @@
 import django_filters
-from django.db.models import F, OuterRef, QuerySet, Subquery, Window
+from django.db.models import BooleanField, ExpressionWrapper, F, OuterRef, Q, QuerySet, Subquery, Window
 from django.db.models.functions import RowNumber
 from django.http import StreamingHttpResponse
 from django.utils.text import slugify
@@ -11,9 +11,11 @@ from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from trainer.config.changes import Effect
 from webapp.api.downloads import AnyAccept, download_response
 from webapp.api.filters import AnyOf, AnyTextOf, WholeNumber
 from webapp.api.generics import ListWithin
+from webapp.api.ignored import keys_of
 from webapp.automation.idempotency import FINGERPRINT_HEADER, KEY_HEADER, fingerprint_of, launch_once
 from webapp.errors import Conflict
 from webapp.jobs.models import Status
@@ -23,8 +25,10 @@ from webapp.runs import services
 from webapp.runs.exporting import export_checkpoint
 from webapp.runs.filters import RunFilters
 from webapp.runs.listing import with_environments
-from webapp.runs.models import Checkpoint, Evaluation, Event, Export, Part, Run, Step
+from webapp.runs.models import Change, Checkpoint, Evaluation, Event, Export, Part, Run, Step
+from webapp.runs.resuming import resume_with
 from webapp.runs.serializers import (
+    ChangeSerializer,
     CheckpointSerializer,
     EvalSerializer,
     EventSerializer,
@@ -33,6 +37,7 @@ from webapp.runs.serializers import (
     NewExportSerializer,
     PartSerializer,
     PrioritySerializer,
+    ResumeSerializer,
     RunSerializer,
     StepSerializer,
 )
@@ -43,10 +48,9 @@ pins = extend_schema(
     responses={200: CheckpointSerializer, 409: OpenApiResponse(description="It has just been removed.")},
 )
 changes_status = extend_schema(request=None, responses={200: RunSerializer, 409: FORBIDDEN_BY_STATUS})
+EVALUATION_OF_CHECKPOINT = Evaluation.objects.filter(run=OuterRef("run"), step=OuterRef("step"))
 SCORED_CHECKPOINTS = Checkpoint.objects.select_related("run").annotate(
-    reward_mean=Subquery(
-        Evaluation.objects.filter(run=OuterRef("run"), step=OuterRef("step")).values("reward_mean")[:1]
-    )
+    reward_mean=Subquery(EVALUATION_OF_CHECKPOINT.values("reward_mean")[:1])
 )
 
 
@@ -113,16 +117,24 @@ class Runs(mixins.ListModelMixin, Records):
         """A running run saves a checkpoint first, so its status follows a moment later."""
         return Response(RunSerializer(services.pause_run(self.get_object())).data)
 
-    @changes_status
+    @extend_schema(request=ResumeSerializer, responses={200: RunSerializer, 409: FORBIDDEN_BY_STATUS})
     @action(["POST"], detail=True)
     def resume(self, request: Request, pk: int) -> Response:
-        """Queues a paused or failed run, which goes on from its latest checkpoint."""
-        return Response(RunSerializer(services.resume_run(self.get_object())).data)
+        """Queues a paused or failed run, which goes on from its latest checkpoint.
+
+        With more `steps`, `epochs` or `max_minutes` in `config`, it also takes one that succeeded or was stopped.
+        """
+        run, keys = self.get_object(), keys_of(request._request)
+        # This route once took no body, so one with neither field is still passed over, with a warning.
+        body = (
+            {} if keys and ResumeSerializer().fields.keys().isdisjoint(keys) else self.body(ResumeSerializer)
+        )
+        return Response(RunSerializer(resume_with(run, user=self.user, **body)).data)
 
     @changes_status
     @action(["POST"], detail=True)
     def stop(self, request: Request, pk: int) -> Response:
-        """Ends a run for good. A running one saves a checkpoint first."""
+        """Ends a run. A running one saves a checkpoint first."""
         return Response(RunSerializer(services.stop_run(self.get_object())).data)
 
 
@@ -152,6 +164,14 @@ class Parts(ListWithinRun):
     ordering = ["id"]
 
 
+class Changes(ListWithinRun):
+    """What was changed each time that the run was resumed, oldest first."""
+
+    queryset = Change.objects.all()
+    serializer_class = ChangeSerializer
+    ordering = ["id"]
+
+
 class EventFilters(django_filters.FilterSet):
     after = WholeNumber("seq", "gt", help_text="The last `seq` that you have.")
     type = AnyTextOf()
@@ -170,7 +190,18 @@ class CheckpointFilters(django_filters.FilterSet):
     order = django_filters.ChoiceFilter(choices=[("best", "By held-out reward")], method="ranked")
 
     def ranked(self, checkpoints: QuerySet[Checkpoint], *_: str) -> QuerySet[Checkpoint]:
-        order = [F("reward_mean").desc(nulls_last=True), F("step").desc()]
+        """Those that the latest reward has scored come first: another's scores cannot be compared."""
+        later = Change.objects.filter(
+            run=OuterRef("run"), effect=Effect.SCORING, attempt__gt=OuterRef("scored_in")
+        )
+        checkpoints = checkpoints.alias(scored_in=Subquery(EVALUATION_OF_CHECKPOINT.values("attempt")[:1]))
+        checkpoints = checkpoints.alias(outdated_in=Subquery(later.values("attempt")[:1]))
+        order = [
+            ExpressionWrapper(Q(reward_mean=None), BooleanField()).asc(),
+            F("outdated_in").desc(nulls_first=True),
+            F("reward_mean").desc(),
+            F("step").desc(),
+        ]
         return checkpoints.annotate(rank=Window(RowNumber(), order_by=order))
 
 

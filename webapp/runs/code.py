@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from trainer.config import EvaluationConfig, RunConfig
 from webapp.accounts.models import User
@@ -14,8 +15,21 @@ def check_run_settings(
     config: RunConfig | EvaluationConfig, project_id: int, user: User, *, checkpoint: Checkpoint | None = None
 ) -> None:
     """With `checkpoint`, that is what is loaded, and `config.model` only names where it came from."""
-    if may_write_code(user):
-        return
+    if not may_write_code(user):
+        require_code_permission(user, _needing_permission(config, project_id, checkpoint))
+
+
+def check_changed_settings(config: RunConfig, changed: Iterable[str], project_id: int, user: User) -> None:
+    """What a run was launched with stays free to whoever resumes it."""
+    names = [f"config.{name}." for name in changed]
+    found = _needing_permission(config, project_id, None)
+    touched = (field for field in found if any(name.startswith(f"{field}.") for name in names))
+    require_code_permission(user, {field: found[field] for field in touched})
+
+
+def _needing_permission(
+    config: RunConfig | EvaluationConfig, project_id: int, checkpoint: Checkpoint | None
+) -> dict[str, str]:
     found = {} if checkpoint else dict(_folder("config.model", config.model, project_id))
     origin = checkpoint or checkpoint_at(config.model, project_id)
     found |= _template("config.chat_template", config.chat_template, origin)
@@ -25,7 +39,7 @@ def check_run_settings(
         if teacher := config.loss.teacher_model:
             found |= _folder("config.loss.teacher", teacher, project_id)
         found |= {f"config.mirror.{name}": "A mirror" for name, value in config.mirror if value}
-    require_code_permission(user, found)
+    return found
 
 
 def check_model(name: str, template: str | None, project_id: int, user: User) -> None:

@@ -20,10 +20,13 @@ def model_card(export: Export, exported: Exported) -> str:
     if base.revision:
         header["base_model"] = base.name
     evaluations = run.evaluations.filter(step__in=[0, checkpoint.step]).order_by("step")
+    made = run.changes.filter(attempt__lte=checkpoint.attempt)
+    changes = [{"after_step": each.step, "changed": each.lines} for each in made]
     provenance = {
         "run": {"id": run.pk, "name": run.name, "step": checkpoint.step},
         "base_model": {"name": base.name, "revision": base.revision},
-        "environments": [_environment(each) for each in run.environments.all()],
+        "environments": [_environment(each, checkpoint.attempt) for each in run.environments.all()],
+        **({"changes": changes} if changes else {}),
         "held_out": [
             {
                 key: getattr(evaluation, key)
@@ -40,7 +43,8 @@ def model_card(export: Export, exported: Exported) -> str:
         "The base model's licence applies.\n\n"
         f"## Loading\n\n{_block(_loading(export, exported), 'python')}\n\n"
         f"## Fidelity\n\n{' '.join(_fidelity(export, exported))}\n\n"
-        f"## Provenance\n\n{_block(_yaml(provenance))}\n\n## Settings\n\n{_block(_yaml(run.config))}\n"
+        f"## Provenance\n\n{_block(_yaml(provenance))}\n\n"
+        f"## Settings\n\n{_block(_yaml(run.config_in(checkpoint.attempt)))}\n"
     )
 
 
@@ -88,11 +92,12 @@ def _fidelity(export: Export, exported: Exported) -> Iterator[str]:
         )
 
 
-def _environment(pinned: RunEnvironment) -> dict[str, Any]:
-    spec, dataset = pinned.revision.spec, pinned.dataset
+def _environment(pinned: RunEnvironment, attempt: int) -> dict[str, Any]:
+    revision = pinned.revision_in(attempt)
+    spec, dataset = revision.spec, pinned.dataset
     return {
         "name": pinned.name,
-        "revision": pinned.revision.number,
+        "revision": revision.number,
         "weight": pinned.weight,
         "provider": spec["provider"]["kind"],
         "dataset": dataset and {"name": dataset.name, "tasks": dataset.row_count},

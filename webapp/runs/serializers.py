@@ -8,8 +8,9 @@ from webapp.api.schema import reference, step_schema
 from webapp.api.serializers import JOB_FIELDS, Body, json_field, name_field
 from webapp.environments.models import Environment
 from webapp.projects.api_base import id_field
+from webapp.run_files.run_file import MAX_ENVIRONMENTS
 from webapp.runs.mixing import MixedEnvironment, MixEntry, mix_of
-from webapp.runs.models import Checkpoint, Evaluation, Event, Export, Part, Run, RunEnvironment, Step
+from webapp.runs.models import Change, Checkpoint, Evaluation, Event, Export, Part, Run, RunEnvironment, Step
 
 CONFIG = {"anyOf": [reference("RunConfig"), reference("EvaluationConfig")]}
 
@@ -58,6 +59,36 @@ class LaunchSerializer(Body):
 
 class PrioritySerializer(Body):
     priority = serializers.IntegerField(help_text="From -1000 to 1000. Higher starts sooner.")
+
+
+class ResumeSerializer(Body):
+    config = json_field(
+        {"type": "object"},
+        required=False,
+        allow_null=True,
+        help_text="Changes to its `RunConfig`, merged key by key.",
+    )
+    revisions = serializers.ListField(
+        child=serializers.IntegerField(allow_null=True),
+        required=False,
+        allow_null=True,
+        max_length=MAX_ENVIRONMENTS,
+        help_text="A revision's number for each of its environments, or null for the newest. Unset, they stay.",
+    )
+
+
+class ChangeSerializer(serializers.ModelSerializer[Change]):
+    settings = json_field(
+        {"type": "object"}, help_text="Each one's `old` and `new` value, by its dotted name."
+    )
+    revisions = json_field(
+        {"type": "array", "items": {"type": "object"}},
+        help_text="For each `environment` (an id) and its `name`: the `old` and `new` number.",
+    )
+
+    class Meta:
+        model = Change
+        fields = ["id", "step", "attempt", "settings", "revisions", "created_by", "created_at"]
 
 
 class PartSerializer(serializers.ModelSerializer[Part]):

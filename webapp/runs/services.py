@@ -1,6 +1,6 @@
 """What users do to runs, for pages, the API and the command line alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.db import transaction
@@ -10,6 +10,7 @@ from rollouts.errors import InvalidInput
 from rollouts.schema import parse
 from trainer.config import EvaluationConfig, RunConfig
 from webapp.accounts.models import User
+from webapp.environments.models import Dataset, Revision
 from webapp.errors import Conflict, checked_name
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import Status
@@ -28,31 +29,40 @@ UNPLACED = {"worker": "", "queue_position": None}
 
 def launch_training(*, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0) -> Run:
     parsed = parse(RunConfig, with_chat_settings(config, mix[0].environment.project_id), under="config")
-    revisions = [entry.environment.revision for entry in mix]
-    for entry, revision in zip(mix, revisions, strict=True):
-        if parsed.loss.needs_rewards and not any(reward["weight"] for reward in revision.spec["rewards"]):
-            problem = (
-                "It has no reward with a weight other than 0. Only loss.name: distill can train without one."
-            )
-            raise InvalidInput({entry.field: problem})
-        if parsed.deterministic and (kind := revision.spec["provider"]["kind"]) in PACED_BY_A_SERVER:
-            problem = (
-                f"The {kind} provider cannot be deterministic: its server decides when an episode is played."
-            )
-            raise InvalidInput({"config.deterministic": problem})
-    sizes = [revision.dataset.row_count for revision in revisions if revision.dataset]
-    # Epochs over a provider's own tasks are counted once the worker has asked for them.
-    total_steps = parsed.total_steps(sum(sizes)) if len(sizes) == len(mix) else parsed.steps
-    if total_steps and total_steps >= 2**31:
-        raise InvalidInput({"config.epochs": f"That would take {total_steps} steps."})
-    if total_steps and parsed.optimizer.warmup_steps > total_steps:
-        problem = f"The warm-up is longer than the run's {total_steps} steps."
-        raise InvalidInput({"config.optimizer.warmup_steps": problem})
+    check_trainable(parsed, {entry.field: entry.environment.revision for entry in mix})
+    total_steps = total_steps_of(parsed, [entry.environment.revision.dataset for entry in mix])
     with transaction.atomic():
         run = _queue(name, mix, user, parsed, priority, total_steps=total_steps)
         if origin := checkpoint_at(parsed.model, run.project_id):
             origin.forks.create(run=run)  # It is a fork, however it was launched.
     return run
+
+
+def check_trainable(config: RunConfig, revisions: Mapping[str, Revision]) -> None:
+    """Each revision is given under the field where its problems are reported."""
+    for field, revision in revisions.items():
+        if config.loss.needs_rewards and not any(reward["weight"] for reward in revision.spec["rewards"]):
+            problem = (
+                "It has no reward with a weight other than 0. Only loss.name: distill can train without one."
+            )
+            raise InvalidInput({field: problem})
+        if config.deterministic and (kind := revision.spec["provider"]["kind"]) in PACED_BY_A_SERVER:
+            problem = (
+                f"The {kind} provider cannot be deterministic: its server decides when an episode is played."
+            )
+            raise InvalidInput({"config.deterministic": problem})
+
+
+def total_steps_of(config: RunConfig, datasets: Sequence[Dataset | None]) -> int | None:
+    sizes = [dataset.row_count for dataset in datasets if dataset]
+    # Epochs over a provider's own tasks are counted once the worker has asked for them.
+    total_steps = config.total_steps(sum(sizes)) if len(sizes) == len(datasets) else config.steps
+    if total_steps and total_steps >= 2**31:
+        raise InvalidInput({"config.epochs": f"That would take {total_steps} steps."})
+    if total_steps and config.optimizer.warmup_steps > total_steps:
+        problem = f"The warm-up is longer than the run's {total_steps} steps."
+        raise InvalidInput({"config.optimizer.warmup_steps": problem})
+    return total_steps
 
 
 def launch_evaluation(
@@ -164,9 +174,16 @@ def pause_run(run: Run) -> Run:
 @transaction.atomic
 def resume_run(run: Run) -> Run:
     """It goes on from its latest checkpoint, or from the start if it has none."""
-    run = _locked(run, "resumed", Status.PAUSED, Status.FAILED)
-    audit.note("resume", run)
-    return _changed(run, status=Status.QUEUED, phase=WAITING, error="", ended_at=None, restarts=0, **UNPLACED)
+    may_extend = run.kind == Run.Kind.TRAINING and run.status in (Status.SUCCEEDED, Status.STOPPED)
+    done = "resumed, unless it is given more steps, epochs or max_minutes" if may_extend else "resumed"
+    return queue_again(_locked(run, done, Status.PAUSED, Status.FAILED))
+
+
+def queue_again(run: Run, detail: str = "", **fields: Any) -> Run:
+    """The caller holds its row."""
+    audit.note("resume", run, detail)
+    fields |= {"status": Status.QUEUED, "phase": WAITING, "error": "", "ended_at": None, "restarts": 0}
+    return _changed(run, **fields, **UNPLACED)
 
 
 def _asked(run: Run, status: Status) -> Run:

@@ -11,6 +11,7 @@ pages = [
     path("runs/<int:pk>/evaluations/", views.evaluations, name="run-evaluations"),
     path("runs/<int:pk>/parts/", views.parts, name="run-parts"),
     path("runs/<int:pk>/priority/", views.priority, name="run-priority"),
+    path("runs/<int:pk>/resume/", views.resume, name="run-resume"),
     *(
         path(f"runs/<int:pk>/{action}/", views.control, {"action": action}, name=f"run-{action}")
         for action in views.CONTROLS
@@ -25,6 +26,7 @@ api = [
     path("runs/<int:pk>/metrics/", rest.Metrics.as_view(), name="run-metrics"),
     path("runs/<int:pk>/evals/", rest.Evals.as_view(), name="run-evals"),
     path("runs/<int:pk>/parts/", rest.Parts.as_view(), name="run-parts"),
+    path("runs/<int:pk>/changes/", rest.Changes.as_view(), name="run-changes"),
     path("runs/<int:pk>/events/", rest.Events.as_view(), name="run-events"),
     path("runs/<int:pk>/checkpoints/", rest.RunCheckpoints.as_view(), name="run-checkpoints"),
 ]

@@ -15,7 +15,7 @@ from webapp.environments.models import Dataset, Environment
 from webapp.environments.plain_form import PlainForm, checked
 from webapp.errors import Conflict
 from webapp.insights import dashboard
-from webapp.pages.responses import paged, problems_to, render_page
+from webapp.pages.responses import paged, problems_to, render_page, whole_number
 from webapp.projects.code import may_write_code
 from webapp.projects.context import listed
 from webapp.runs import services
@@ -23,9 +23,10 @@ from webapp.runs.exporting import export_checkpoint, why_no_adapter
 from webapp.runs.forms import typed_priority
 from webapp.runs.listing import RunSearch, listed_runs, with_environments
 from webapp.runs.models import Checkpoint, Run
+from webapp.runs.resuming import FINAL, newer_revisions, resume_with
 from webapp.runs.serializers import NewExportSerializer
 
-CONTROLS = {"pause": services.pause_run, "resume": services.resume_run, "stop": services.stop_run}
+CONTROLS = {"pause": services.pause_run, "stop": services.stop_run}
 
 
 def run_list(request: HttpRequest) -> HttpResponse:
@@ -47,6 +48,9 @@ def run_list(request: HttpRequest) -> HttpResponse:
 def run_detail(request: HttpRequest, pk: int) -> HttpResponse:
     run = get_object_or_404(with_environments(Run.objects.select_related("checkpoint__run")), pk=pk)
     context = dashboard.page_of(run, everything="all" in request.GET)
+    context["changes"] = run.changes.select_related("created_by")
+    if run.kind == Run.Kind.TRAINING and run.status not in FINAL:
+        context["newer_revisions"] = newer_revisions(run)
     return render_page(request, "runs/detail.html", context)
 
 
@@ -80,6 +84,13 @@ def priority(request: HttpRequest, pk: int) -> HttpResponse:
 def control(request: HttpRequest, pk: int, action: str) -> HttpResponse:
     run = get_object_or_404(Run, pk=pk)
     return _act(request, run.pk, lambda: CONTROLS[action](run))
+
+
+@require_POST
+def resume(request: HttpRequest, pk: int) -> HttpResponse:
+    run, numbers = get_object_or_404(Run, pk=pk), request.POST.getlist("revisions")
+    chosen = {"revisions": [whole_number(each) or 0 for each in numbers]} if numbers else {}
+    return _act(request, run.pk, lambda: resume_with(run, user=user_of(request), **chosen))
 
 
 @require_POST

@@ -1,14 +1,14 @@
 """The original model under a checkpoint, through any number of forks."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollouts.errors import CoppiceError
-from rollouts.modeling.adapters import CONFIG_FILE, adapter_base, is_adapter, trained_on
+from rollouts.modeling.adapters import adapter_base, base_of, is_adapter, trained_on
 from rollouts.modeling.files import hub_revision, local_folder, model_folder
 from rollouts.modeling.narrow import NARROWEST_FIRST, BaseWeights
-from trainer.store.manifest import FILE, read_manifest
+from trainer.learner.base_identity import is_checkpoint
+from trainer.store.manifest import read_manifest
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Lineage:
 def lineage_of(checkpoint: Path, *, as_adapter: bool = False) -> Lineage:
     folder, name, seen = checkpoint, read_manifest(checkpoint).model, []
     adapters: list[Path] = []
-    while is_adapter(folder) or _is_full_checkpoint(folder):
+    while is_adapter(folder) or is_checkpoint(folder):
         if folder.resolve() in seen:
             raise CoppiceError(f"The checkpoint in {folder} is its own base: a folder has been replaced.")
         seen.append(folder.resolve())
         if is_adapter(folder):
             if len(adapters) == len(seen) - 1:
                 adapters.insert(0, folder)
-            name = json.loads((folder / CONFIG_FILE).read_text())["base_model_name_or_path"]
+            name = base_of(folder)[0]
             folder = adapter_base(folder)
             continue
         if as_adapter:
@@ -54,8 +54,3 @@ def lineage_of(checkpoint: Path, *, as_adapter: bool = False) -> Lineage:
             return Lineage(folder, manifest.model, adapters, lost=manifest.model)
         name, folder = manifest.model, model_folder(manifest.model, manifest.model_revision)
     return Lineage(folder, name, adapters)
-
-
-def _is_full_checkpoint(folder: Path) -> bool:
-    """Anybody can publish a manifest, so one from the hub is not followed."""
-    return (folder / FILE).exists() and not hub_revision(folder)

@@ -5,6 +5,7 @@ import contextlib
 
 from rollouts.collection.mixture import Source
 from trainer.config import EvaluationConfig, RunConfig
+from trainer.config.changes import Effect
 from trainer.jobs.evaluation import run_evaluation
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.learner.distributed.rendezvous import ProcessLost
@@ -59,6 +60,7 @@ def _ask_for_restart(lease: Lease[Run], cause: str) -> None:
 def _training_job(
     run: Run, checkpoint: Checkpoint | None, sources: list[Source], link: PostgresCollectorLink
 ) -> TrainingJob:
+    unsaved = run.changes.filter(attempt__gt=checkpoint.attempt if checkpoint else 0)
     return TrainingJob(
         config=RunConfig.model_validate(run.config),
         sources=sources,
@@ -68,6 +70,7 @@ def _training_job(
         evaluated_step=run.evaluations.order_by("step").values_list("step", flat=True).last(),
         link=link if run.is_separate else None,
         invite=link.invite,
+        changed=Effect(max(unsaved.values_list("effect", flat=True), default=Effect.NONE)),
     )
 
 

@@ -65,9 +65,8 @@ def _expired(run: Run) -> list[int]:
     older = set(run.checkpoints.order_by("-step").values_list("pk", flat=True)[keep:]) if keep else set()
     if not older:
         return []
-    scored = run.evaluations.filter(step__in=run.checkpoints.values("step")).exclude(reward_mean=None)
     reasons_to_keep = (
-        Q(step=scored.order_by("-reward_mean", "-step").values_list("step", flat=True).first()),
+        Q(step__in=run.best_steps()),
         Q(pinned=True),
         Q(forks__isnull=False),
         Q(relative_path__in=_named_by_runs(run)),

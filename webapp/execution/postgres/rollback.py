@@ -9,6 +9,7 @@ from typing import TypeVar
 from django.db.models import F, Model, Q, QuerySet
 
 from rollouts.errors import CoppiceError
+from trainer.config.changes import Effect
 from trainer.store.integrity import damage_of
 from webapp.execution.postgres.retention import RESUMABLE, harmlessly, tidy_checkpoints
 from webapp.insights.models import Finding, Tally
@@ -69,7 +70,16 @@ def supersede_after(run: Run, step: int, *, reuse: bool) -> None:
     if fates := sum(map(Counter, later.values_list("fates", flat=True)), Counter[str]()):
         Tally.objects.filter(run=run).update(**{fate: F(fate) - count for fate, count in fates.items()})
     later.update(superseded=True)
-    run.evaluations.filter(step__gt=step).update(superseded=True)
+    # With nothing trained yet, the baseline is measured again by a reward that has changed.
+    is_outdated = not step and run.evaluations.filter(step=0, attempt__lt=run.unchanged_since(Effect.SCORING))
+    run.evaluations.filter(step__gt=-1 if is_outdated else step).update(superseded=True)
+    if is_outdated:
+        blank = {"type": "superseded", "data": {"was": "eval", "step": 0}}
+        run.events.filter(pk=run.events.filter(type="eval").earliest("seq").pk).update(**blank)
+    for change in run.changes.filter(step__gt=step):  # The steps that are done again have it too.
+        change.step = step
+        change.save(update_fields=["step"])
+        emit(run.pk, ("change", change.summary()))
     _sort_groups(run, step, reuse)
     Finding.objects.filter(run=run, step__gt=step).delete()
     Finding.objects.filter(run=run, last_step__gt=step).update(last_step=step)
@@ -106,6 +116,7 @@ def _sort_groups(run: Run, step: int, reuse: bool) -> None:
     unconsumed = unconsumed.exclude(status__in=GIVEN_BACK)
     # A replaced group has given its slot away, and what a deterministic step samples depends on its company.
     unusable = Q(version__gt=step) | Q(newest_version__gt=step) | Q(status=Group.Status.REPLACED)
+    unusable |= Q(attempt__lt=run.unchanged_since(Effect.SAMPLING))
     superseded = unconsumed.filter(unusable) if reuse else unconsumed
     superseded.update(status=Group.Status.SUPERSEDED, step=None)
     unconsumed.update(status=Group.Status.FINISHED, step=None)

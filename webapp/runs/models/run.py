@@ -9,6 +9,7 @@ from django.conf import settings
 from django.db import models, transaction
 
 from trainer.config import EvaluationConfig, RunConfig
+from trainer.config.changes import Effect, merge, nested
 from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Dataset, Revision
 from webapp.fields import ExactJSONField
@@ -105,6 +106,29 @@ class Run(ProjectRecord, Job):
 
     def parsed_config(self) -> RunConfig | EvaluationConfig:
         return (RunConfig if self.kind == Run.Kind.TRAINING else EvaluationConfig).model_validate(self.config)
+
+    def config_in(self, attempt: int) -> dict[str, Any]:
+        """Its settings as they were then."""
+        config: dict[str, Any] = self.config
+        for change in self.changes.filter(attempt__gt=attempt).reverse():
+            config = merge(config, nested({name: each["old"] for name, each in change.settings.items()}))
+        return config
+
+    def unchanged_since(self, effect: Effect) -> int:
+        """The first attempt after its last change with that effect, or a greater one."""
+        changes = self.changes.filter(effect__gte=effect)
+        return int(changes.aggregate(attempt=models.Max("attempt", default=0))["attempt"])
+
+    def best_steps(self) -> list[int]:
+        """Its best checkpoint by each reward that it has had, the latest first. Their scores cannot be compared."""
+        scored = self.evaluations.filter(step__in=self.checkpoints.values("step")).exclude(reward_mean=None)
+        starts = self.changes.filter(effect=Effect.SCORING).reverse().values_list("attempt", flat=True)
+        best: list[int] = []
+        for start in (*starts, 0):
+            ranked = scored.filter(attempt__gte=start).order_by("-reward_mean", "-step")
+            best += ranked.values_list("step", flat=True)[:1]
+            scored = scored.filter(attempt__lt=start)
+        return best
 
     def holder(self) -> Holder:
         training = "Learner" if self.is_separate else "Learner and collector"
@@ -222,6 +246,14 @@ class RunEnvironment(models.Model):
 
     def __str__(self) -> str:
         return f"{self.name}, revision {self.revision.number}"
+
+    def revision_in(self, attempt: int) -> Revision:
+        """The one that it played then."""
+        for change in self.run.changes.filter(attempt__gt=attempt, effect=Effect.SCORING):
+            for each in change.revisions:
+                if each["environment"] == self.revision.environment_id:
+                    return Revision.objects.get(environment=each["environment"], number=each["old"])
+        return self.revision
 
     @property
     def held_out(self) -> Dataset | None:

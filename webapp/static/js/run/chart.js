@@ -1,5 +1,6 @@
 // One figure: a uPlot of lines over steps, and a legend of the latest values or those under the pointer.
 // A click or Enter picks a step, and a drag or + zooms, where the page gives `onPick` and `onZoom`.
+// Each of `marks` is a dashed line at its `step`, whose `text` is the tooltip there.
 import { element } from "../dom.js";
 import { inUnit, tick } from "../format.js";
 
@@ -26,8 +27,8 @@ const hueOf = (line, index) => `--series-${(line.hue ?? index) % SERIES_COLOURS}
 const lastUpTo = (values, at) => values.findLastIndex((value, index) => index <= at && value !== undefined);
 
 export class Chart {
-  constructor(figure, unit = "number", { onPick, onZoom } = {}) {
-    Object.assign(this, { figure, unit, onPick, onZoom, box: figure.querySelector(".plot") });
+  constructor(figure, unit = "number", { onPick, onZoom, marks = [] } = {}) {
+    Object.assign(this, { figure, unit, onPick, onZoom, marks, box: figure.querySelector(".plot") });
     this.legend = element("p", { className: "legend" });
     this.box.before(this.legend);
     new ResizeObserver(() => this.plot?.setSize(this.size())).observe(this.box);
@@ -130,8 +131,29 @@ export class Chart {
       axes: [{ ...axis, size: 24, grid: { show: false }, incrs: STEP_TICKS }, this.unit === "count" ? { ...y, incrs: STEP_TICKS } : y],
       series: [{}, ...lines, ...edges],
       bands: edges.length ? [{ series: [lines.length + 2, lines.length + 1], fill }] : [],
-      hooks: { setCursor: [(plot) => this.showLegend(plot.cursor.idx)], setSelect: [(plot) => this.zoomToSelection(plot)] },
+      hooks: {
+        draw: [(plot) => this.drawMarks(plot)],
+        setCursor: [(plot) => this.showLegend(plot.cursor.idx)],
+        setSelect: [(plot) => this.zoomToSelection(plot)],
+      },
     };
+  }
+
+  drawMarks(plot) {
+    const { ctx, bbox, scales } = plot;
+    const shown = this.marks.filter(({ step }) => step >= scales.x.min && step <= scales.x.max);
+    ctx.save();
+    Object.assign(ctx, { strokeStyle: colour("--muted"), lineWidth: devicePixelRatio });
+    ctx.setLineDash([4 * devicePixelRatio, 3 * devicePixelRatio]);
+    ctx.beginPath();
+    for (const { step } of shown) {
+      const x = Math.round(plot.valToPos(step, "x", true)) + 0.5;
+      ctx.moveTo(x, bbox.top);
+      ctx.lineTo(x, bbox.top + bbox.height);
+    }
+    ctx.stroke();
+    ctx.restore();
+    this.figure.dataset.marks = shown.map(({ step }) => step).join(" ");
   }
 
   range(low, high) {
@@ -155,6 +177,9 @@ export class Chart {
     });
     const [low, high] = this.band.map((edge) => edge[at]);
     if (low != null) entries.push(element("span", {}, `${inUnit(low, this.unit)} to ${inUnit(high, this.unit)}`));
+    // A thinned curve may lack a mark's own step.
+    const changes = this.marks.filter(({ step }) => pointed != null && this.plot.valToIdx(step) === pointed);
+    this.box.title = changes.map(({ step, text }) => `After step ${step}: ${text}`).join("\n");
     this.legend.replaceChildren(...entries, element("span", {}, at in this.steps ? `step ${this.steps[at]}` : ""));
   }
 }

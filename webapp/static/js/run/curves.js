@@ -17,6 +17,10 @@ export class RunCurves {
   constructor(run) {
     this.run = run;
     this.zoom = new Zoom(() => this.reload());
+    this.marks = [...document.querySelectorAll("[data-change]")].map((row) => ({
+      step: Number(row.dataset.change),
+      text: [...row.querySelectorAll("code")].map((line) => line.textContent).join("; "),
+    }));
     this.charts = [...document.querySelectorAll("[data-metric]")].map((figure) => this.chartOf(figure));
     this.charts[0].isEager = this.charts[1].isEager = true;
     for (const step of run.steps) this.reveal(step);
@@ -26,6 +30,7 @@ export class RunCurves {
   chartOf(figure) {
     const { metric } = figure.dataset;
     return new LazyChart(figure, {
+      marks: this.marks,
       preloads: this.run.status.step < PRELOAD_BELOW_STEPS,
       load: async () => {
         const curve = await read(`runs/${this.run.id}/curves/${metric}/`, this.zoom.query);

@@ -81,6 +81,7 @@ const handlers = {
     if (trains) curves.addEvaluation();
     invalidate("evaluations", "checkpoints");
   },
+  change: () => location.reload(), // Settings, limits, revisions and marks all come with the page.
   finding: () => invalidate("health"),
   sample: (event) => addSample(run, event),
   checkpoint: () => invalidate("checkpoints"),

@@ -3,7 +3,13 @@ import { element, setText } from "../dom.js";
 import { duration, number, signed } from "../format.js";
 
 const RECENT_STEPS = 10;
-const ALLOWED = { priority: ["queued"], pause: ["queued", "running"], resume: ["paused", "failed"], stop: ["queued", "running", "paused"] };
+const ALLOWED = {
+  priority: ["queued"],
+  pause: ["queued", "running"],
+  resume: ["paused", "failed"],
+  further: ["paused", "failed", "succeeded", "stopped"],
+  stop: ["queued", "running", "paused"],
+};
 const UNDER_WAY = { paused: "pausing", stopped: "stopping", failed: "failing", queued: "restarting" };
 
 export function showStatus({ status, requested, phase, error, notices }) {
