@@ -161,6 +161,17 @@ async def test_fsdp_in_bfloat16_on_two_nodes_of_two_processes(tiny_model):
 
 
 @pytest.mark.full
+async def test_fsdp_trains_a_parents_adapter_against_its_frozen_copy(tiny_model, tmp_path):
+    async with alone(configured(tiny_model, FSDP, **LORA_WITH_KL)) as parent:
+        await step(parent, random_samples(8))
+        saved = await save(parent, tmp_path / "parent")
+    config = configured(saved, FSDP, **LORA_WITH_KL)
+    async with alone(config) as one, together(config) as two:
+        assert two.models.parent_adapter == saved
+        await assert_same_steps(two, one)
+
+
+@pytest.mark.full
 async def test_the_loop_samples_from_the_leader_of_a_ddp_learner(tiny_model, tmp_path):
     settings = {"steps": 2, "max_staleness": 0, "device": "cpu"}
     one = await train(tiny_model, tmp_path / "one", **settings)
