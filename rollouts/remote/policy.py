@@ -17,7 +17,7 @@ from rollouts.engines.base import Sampling
 from rollouts.policy import Policy, Sampler
 from rollouts.remote.client import ChatClient, open_client
 from rollouts.remote.config import RemoteModel
-from rollouts.remote.wire import CHARACTERS_PER_TOKEN, MAX_TOKENS, for_the_server, read_completion
+from rollouts.remote.wire import CHARACTERS_PER_TOKEN, for_the_server, read_completion
 from rollouts.runtime.progress import awaiting
 from rollouts.types import Call, Message
 
@@ -34,7 +34,8 @@ async def open_round(config: RemoteModel, secrets: Mapping[str, str], size: int)
 class _NoTokenizer:
     """The little that is asked of a sampler's engine and chat format from outside its policy."""
 
-    context_length = MAX_TOKENS
+    context_length = 128_000
+    """What agents are told to plan for. The server enforces its own."""
 
     def opens_kept_reasoning(self, call: Call) -> bool:
         return False
@@ -51,35 +52,51 @@ class RemotePolicy(Policy):
         """By the `id` of a reply's message, which the history keeps alive."""
 
     async def _exchange(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], train: bool
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]],
+        train: bool,
+        *,
+        stop: Sequence[str] = (),
+        deferred: Sequence[dict[str, Any]] = (),
     ) -> Exchange:
-        asked, offered, earlier = self._recognised(messages, tools)
+        asked, offered, earlier = self._recognised(messages, tools, deferred)
+        callable_tools = [*offered, *self._redact(list(deferred))]
         self._begun += 1
         number = self._begun
         with awaiting("a reply from the model's server"):
             request = for_the_server(self._as_sent.get(id(message), message) for message in asked)
-            response = await self._client.complete(request, offered)
-        completion = read_completion(response, offered, keep_reasoning=self._client.config.keep_reasoning)
-        inherited, count = earlier.call.ids if earlier else [], completion.output_tokens
-        prompt_ids = inherited + [number] * max(1, completion.prompt_tokens - len(inherited))
+            response = await self._client.complete(request, callable_tools)
+        answer = read_completion(
+            response, callable_tools, stop, keep_reasoning=self._client.config.keep_reasoning
+        )
+        inherited, count = earlier.call.ids if earlier else [], answer.output_tokens
+        prompt_ids = inherited + [number] * max(1, answer.prompt_tokens - len(inherited))
         side_call = self._train_calls.is_side_call(asked, offered)
         call = Call(prompt_ids, [number] * count, [0.0] * count, [0] * count)
-        call.finish_reason, call.trained = completion.reply.finish_reason, train and not side_call
-        self._as_sent[id(completion.reply.message)] = completion.as_sent
-        self._history.add(exchange := Exchange(asked, offered, completion.reply, call, side_call))
+        call.finish_reason, call.trained = answer.reply.finish_reason, train and not side_call
+        self._as_sent[id(answer.reply.message)] = answer.as_sent
+        exchange = Exchange(asked, offered, answer.reply, call, side_call, answer.stop_string)
+        self._history.add(exchange, list(deferred))
         return exchange
 
     def _recognised(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], deferred: Sequence[dict[str, Any]]
     ) -> tuple[list[Message], Tools, Exchange | None]:
+        """With the exchange that these messages continue, unless the agent has added to its reply."""
         asked, offered = self._redact(list(messages)), self._redact(list(tools))
-        earlier = self._history.repeated_by(asked, offered)
-        known = earlier.conversation if earlier else []
-        return known + deepcopy(asked[len(known) :]), offered, earlier
+        earlier = self._history.repeated_by(asked, offered, list(deferred))
+        known = earlier.as_repeated_in(asked) if earlier else []
+        continued = earlier if earlier and known[-1] is earlier.reply.message else None
+        return known + deepcopy(asked[len(known) :]), offered, continued
 
     def _prompt(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]],
+        *,
+        deferred: Sequence[dict[str, Any]] = (),
     ) -> tuple[list[Message], Tools, list[int]]:
         """An estimate, for an agent that counts tokens."""
-        asked, offered, _ = self._recognised(messages, tools)
+        asked, offered, _ = self._recognised(messages, tools, deferred)
         return asked, offered, [0] * (len(str([asked, offered])) // CHARACTERS_PER_TOKEN)

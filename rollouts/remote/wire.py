@@ -1,8 +1,9 @@
 """Between messages as chat templates take them and as the Chat Completions API does."""
 
 import json
+import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +24,15 @@ class Completion:
     reply: Reply
     as_sent: Message
     """What the server gets back as this turn. Some refuse tool calls without their reasoning or signatures."""
+    stop_string: str | None
     prompt_tokens: int
     output_tokens: int
 
 
 def read_completion(
-    response: httpx.Response, tools: list[dict[str, Any]], *, keep_reasoning: bool
+    response: httpx.Response, tools: list[dict[str, Any]], stop: Sequence[str], *, keep_reasoning: bool
 ) -> Completion:
+    """`stop` strings are applied here, since many servers refuse them or take only four."""
     try:
         answer = read_json(response.content)
         sent = (choice := answer["choices"][0])["message"]
@@ -41,6 +44,8 @@ def read_completion(
             raise TypeError
         is_whole = choice.get("finish_reason") not in ("length", "content_filter")
         sent_calls = [{**call, "id": call.get("id") or _new_id()} for call in sent.get("tool_calls") or ()]
+        if stopped := re.search("|".join(map(re.escape, stop)) or "(?!)", content):
+            content, sent_calls, is_whole = content[: stopped.start()], [], True
         calls = [_tool_call(call["function"], tools) for call in sent_calls if is_whole]
         usage = answer.get("usage") or {}
         prompt_tokens = int(usage.get("prompt_tokens") or 0)
@@ -63,7 +68,9 @@ def read_completion(
         as_sent |= {key: sent[key] for key in REASONING_KEYS if sent.get(key)} | {"tool_calls": sent_calls}
     finish_reason: FinishReason = "stop" if is_whole else "length"
     counts = (min(max(1, count), MAX_TOKENS) for count in (prompt_tokens, output_tokens))
-    return Completion(Reply(text, message, calls, finish_reason), as_sent, *counts)
+    return Completion(
+        Reply(text, message, calls, finish_reason), as_sent, stopped[0] if stopped else None, *counts
+    )
 
 
 def _tool_call(function: dict[str, Any], tools: list[dict[str, Any]]) -> ToolCall:

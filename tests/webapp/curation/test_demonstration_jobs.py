@@ -111,6 +111,13 @@ def test_it_plays_an_agent_through_the_gateway(with_jobs, start, model):
     assert said == conversation(1)
 
 
+def test_a_stop_sequence_ends_the_reply(with_jobs, start, model):
+    model.reply = lambda _: {"content": "3\nObservation: made up", "finish_reason": "length"}
+    code = AGENT.partition("chat(")[0] + "ask([{'role': 'user', 'content': '?'}], stop=['\\nObservation'])"
+    (row,) = rows_made_by(start(agent(code)))
+    assert (row["answer"], row["messages"][-1]["content"]) == ("3", "3")
+
+
 def test_a_later_attempt_pays_for_no_task_again(with_jobs, start, model):
     def revoked_after_two(request):
         model.refusals += [(403, {}, "No credit.")] * (len(model.requests) == 2)
