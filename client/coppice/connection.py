@@ -32,7 +32,7 @@ class Connection:
 
     def __init__(self, url: str, token: str, *, use_proxy: bool, patience: float) -> None:
         self.url, self._token, self._use_proxy, self._patience = url, token, use_proxy, patience
-        self._has_answered = False
+        self._has_answered = self._is_closed = False
         self._sockets: list[weakref.ref[socket.socket]] = []
         self._http = httpx.Client(
             base_url=f"{url}/api/v1/",
@@ -50,12 +50,15 @@ class Connection:
 
     def close(self) -> None:
         """Also breaks off what other threads are waiting for, which closing a socket would not."""
-        self._patience = 0
+        self._patience, self._is_closed = 0, True
+        self._break_off()
+        self._http.close()
+
+    def _break_off(self) -> None:
         for reference in self._sockets[:]:
             if (connected := reference()) is not None:
                 with suppress(OSError):
                     connected.shutdown(socket.SHUT_RDWR)
-        self._http.close()
 
     def request(self, method: str, path: str, **options: Any) -> Any:
         """The answer's JSON, or None if it has no body. Takes the options of `send`."""
@@ -110,7 +113,7 @@ class Connection:
             delay = min(2 * delay, 2)
 
     def _send_once(self, method: str, path: str, stream: bool, options: Json) -> httpx.Response:
-        if self._http.is_closed:
+        if self._is_closed:
             raise CoppiceError("The client is closed.")
         request = self._http.build_request(method, path, extensions={"trace": self._note_socket}, **options)
         response = self._http.send(request, stream=stream)
@@ -122,6 +125,8 @@ class Connection:
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
             connected = facts["return_value"].get_extra_info("socket")
             self._sockets.append(weakref.ref(connected, self._sockets.remove))
+            if self._is_closed:
+                self._break_off()
 
     def each(self, path: str, **filters: Any) -> Iterator[Json]:
         """A list's results, page by page. Only the query of `next` is used: a proxy may hide the true address."""

@@ -34,6 +34,10 @@ class BaseEpisode:
         self.base_url: str = claim["base_url"]
         self.api_key: str = claim["api_key"]
         self.model: str = claim["model"]
+        self.environment: str = claim["environment"]
+        """Its name, for a run that mixes several."""
+        self.seed: int = claim["seed"]
+        """The same for all episodes of a group."""
         self.held_out: bool = claim["held_out"]
         """It belongs to an evaluation, and is not trained on."""
         self.claim_seconds: float = claim["claim_seconds"]
@@ -56,16 +60,16 @@ class Episode(BaseEpisode):
         self,
         reward: SupportsFloat | None = None,
         turn_rewards: Sequence[SupportsFloat | None] | None = None,
-        turn_states: Sequence[Any] | None = None,
+        turn_states: Sequence[str | None] | None = None,
         info: Mapping[str, Any] | None = None,
     ) -> bool:
         """False if the claim had lapsed or was withdrawn, as by a pause. Its task is then offered again."""
-        body: Json = {"turn_states": turn_states, "info": info}
-        if reward is not None:
-            body["reward"] = _number(reward, "reward")
+        body: Json = {"reward": _number(reward, "reward")}  # None leaves it to the environment's rewards.
         if turn_rewards is not None:
-            body["turn_rewards"] = [x if x is None else _number(x, "turn_rewards") for x in turn_rewards]
-        return self._report("finished", {k: _plain(v, k) for k, v in body.items() if v is not None})
+            body["turn_rewards"] = [_number(each, "turn_rewards") for each in turn_rewards]
+        others = {"turn_states": turn_states, "info": info}
+        body |= {field: _plain(value, field) for field, value in others.items() if value is not None}
+        return self._report("finished", body)
 
     def fail(self, error: BaseException | str) -> bool:
         """Reports a fault that is not the model's. The task is tried again, and is never scored 0 for it."""
@@ -145,7 +149,7 @@ class AsyncEpisode(BaseEpisode):
         self,
         reward: SupportsFloat | None = None,
         turn_rewards: Sequence[SupportsFloat | None] | None = None,
-        turn_states: Sequence[Any] | None = None,
+        turn_states: Sequence[str | None] | None = None,
         info: Mapping[str, Any] | None = None,
     ) -> Awaitable[bool]:
         return self._start(lambda: self._episode.finish(reward, turn_rewards, turn_states, info))
@@ -186,7 +190,9 @@ class _Started:
         return asyncio.wrap_future(self._future).__await__()
 
 
-def _number(value: Any, field: str) -> float:
+def _number(value: Any, field: str) -> float | None:
+    if value is None:
+        return None
     if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
         raise CoppiceError(f"{field}: Give a finite number, not {value!r:.80}.")
     return float(value)

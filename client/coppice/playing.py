@@ -129,15 +129,9 @@ class Player:
         self._claims.stop()
 
     def close(self) -> None:
-        """Gives back what is held. Agents then get a moment to end, since a thread cannot be stopped."""
         self._end(None)
         self._claims.give_back()
-
-    def wind_down(self) -> None:
-        deadline = time.monotonic() + WIND_DOWN_SECONDS
-        for _ in range(self._concurrency):
-            self._places.acquire(timeout=max(0, deadline - time.monotonic()))
-        self._places.release(self._concurrency)
+        self._places.release(CLAIMERS)  # A thread cannot be stopped, so an agent may keep its place for long.
 
 
 def _finish(episode: Episode, reward: Any) -> Exception | None:
@@ -184,7 +178,6 @@ def play(claims: Claims, agent: Agent, concurrency: int) -> None:
         error = player.ended.result()
     finally:
         player.close()
-    player.wind_down()
     if error:
         raise error
 

@@ -29,12 +29,13 @@ from drf_spectacular.generators import SchemaGenerator
 from pydantic import BaseModel
 from typer.testing import CliRunner
 
+import coppice
 import rollouts
 from webapp.celery import app as celery
 from webapp.cli import app as command_line
 
 ROOT = Path(rollouts.__file__).parents[1]
-PACKAGES = ("rollouts", "trainer", "webapp")
+PACKAGES = ("client", "rollouts", "trainer", "webapp")
 VARIABLE = r"COPPICE_[A-Z_]+|DATABASE_URL|REDIS_URL"
 # Only Coppice's own processes pass these to each other.
 PRIVATE_VARIABLES = {"COPPICE_GATEWAY_ORIGIN", "COPPICE_STARTED_BY", "COPPICE_WATCHDOG"}
@@ -81,7 +82,8 @@ def surface():
         "migrations": _migrations(),
         "calls": {**dict(commands(typer.main.get_command(command_line), "coppice")), **_tasks()},
         "run file": _run_file(),
-        "python": {name: public(getattr(rollouts, name)) for name in rollouts.__all__},
+        "python": {name: public(getattr(rollouts, name)) for name in rollouts.__all__}
+        | {f"coppice.{name}": public(getattr(coppice, name)) for name in coppice.__all__},
     }
     return json.loads(json.dumps(described))
 

@@ -17,7 +17,7 @@ from tests.support.installing import UV, install
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("rollouts/", "trainer/", "webapp/")
+PACKAGES = ("coppice/", "rollouts/", "trainer/", "webapp/")
 
 
 def git(folder, *arguments):
@@ -30,7 +30,7 @@ def sources(tmp_path_factory):
     """What a build reads, less what git ignores. The checkout need not be a repository."""
     empty = tmp_path_factory.mktemp("git")
     git(empty, "init", "--bare")
-    wanted = [*PACKAGES, "templates/", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
+    wanted = [*PACKAGES, "client/", "templates/", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
     listing = ["ls-files", "--others", "--exclude-standard", "--", *wanted]
     return set(git(ROOT, f"--git-dir={empty}", f"--work-tree={ROOT}", *listing).splitlines())
 
@@ -38,7 +38,8 @@ def sources(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shipped(sources):
     templates = {f"webapp/{name}" for name in sources if name.startswith("templates/")}
-    return templates | {name for name in sources if name.startswith(PACKAGES)}
+    client = {name.removeprefix("client/") for name in sources if name.startswith("client/coppice/")}
+    return templates | client | {name for name in sources if name.startswith(PACKAGES)}
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,10 @@ def test_a_git_url_installs_the_same_files(sources, shipped, tmp_path):
     installed = {str(path.relative_to(packages)) for path in packages.rglob("*") if path.is_file()}
     assert {name for name in installed if name.startswith(PACKAGES)} == shipped
     assert os.access(tmp_path / "environment" / "bin" / "coppice", os.X_OK)
+
+    alone = install(f"git+{repository.as_uri()}#subdirectory=client", tmp_path / "client")
+    installed = {str(path.relative_to(alone)) for path in alone.glob("*/*") if ".dist-info" not in str(path)}
+    assert installed == {name for name in shipped if name.startswith("coppice/")}
 
 
 def test_the_installed_wheel_trains_the_demo_and_serves_its_page(built, tmp_path, monkeypatch):
