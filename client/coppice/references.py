@@ -3,13 +3,16 @@
 import ast
 import functools
 import inspect
+import logging
 import math
 import os
 import re
 import site
 import sys
 import sysconfig
+import typing
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
@@ -88,6 +91,13 @@ def literal_of(value: Any, within: tuple[int, ...] = ()) -> str:
         return f"__import__('pathlib').Path({str(value)!r})"
     if inspect.isclass(value) and value.__module__ == "builtins":
         return value.__name__
+    if isinstance(value, logging.Logger):
+        return f"__import__('logging').getLogger({value.name!r})"
+    if typing.get_origin(value):  # An alias, such as `Mode = Literal["fast", "exact"]`.
+        with suppress(Exception):
+            text = re.sub(r"(?<![\w.])typing\.", "__import__('typing').", repr(value))
+            if eval(text, {}) == value:
+                return text
     if kind not in (list, tuple, set, frozenset, dict) or id(value) in within:
         raise CannotTravel(
             f"It holds a {kind.__name__}, and only plain data can be sent. Make it inside the function."

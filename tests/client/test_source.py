@@ -10,6 +10,7 @@ from rollouts.sandbox.config import public_definitions
 SCRIPT = '''
 import collections
 import functools
+import logging
 import os
 import re as regex
 import sqlite3
@@ -30,6 +31,8 @@ NUMBER = regex.compile(r"n(\\d+)", regex.I)
 TABLE = {"a": (1,), "b": {2.5, inf}, "c": None}
 KEY = "Bearer " + os.environ["SHOP_KEY"]
 LIMIT = 3
+Mode = Optional[Literal["a", "b"]]
+logger = logging.getLogger("shop")
 
 
 class Colour(Enum):
@@ -63,7 +66,8 @@ def factorial(n):
 
 
 @noted
-def everything(text: "Optional[Colour]", mode: Literal["a"] = "a", limit=LIMIT):
+def everything(text: "Optional[Colour]", mode: Mode = "a", limit=LIMIT):
+    logger.debug(text)
     found = [twice(int(each)) for each in NUMBER.findall(text)]
     tag = xml.dom.minidom.parseString("<a/>").firstChild.tagName
     numbers = root(4), factorial(limit), float(log(mean([1]))), random() < 1, Shape(3).square().LIMIT
@@ -134,6 +138,7 @@ def test_a_function_travels_with_all_that_it_needs_and_nothing_else(script):
     assert sent["everything"]("N21 n2") == script.everything("N21 n2")
     assert sent["nested"]() == script.nested()
     assert "sqlite3" not in code and "helpers" not in code and "Optional" in sent
+    assert (sent["Mode"], sent["logger"]) == (script.Mode, script.logger)
     assert set(public_definitions(code)) == {"everything", "nested"}
 
 

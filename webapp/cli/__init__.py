@@ -38,11 +38,12 @@ def _errors_as_messages(*others: type[Exception]) -> Iterator[None]:
     from rollouts.errors import CoppiceError
     from webapp.local.terminal import complain
 
+    expected: tuple[type[Exception], ...] = (CoppiceError, OSError, *others)
     try:
         yield
     except BrokenPipeError:
         raise  # A reader such as `head` has had enough, and Typer ends quietly.
-    except (CoppiceError, OSError, *others) as error:
+    except expected as error:
         complain(str(error))
         raise typer.Exit(1) from None
 
