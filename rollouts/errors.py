@@ -23,6 +23,10 @@ class InfrastructureError(CoppiceError):
     """A rollout failed for a reason that is not the model's doing. It is left unscored, never given 0."""
 
 
+class Abandoned(InfrastructureError):
+    """Whoever had claimed a rollout is gone. It is offered again, which uses up none of its retries."""
+
+
 class ContextFull(CoppiceError):
     """The conversation leaves the model no room to reply."""
 

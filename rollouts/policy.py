@@ -204,5 +204,4 @@ def recorded_rollout(policy: Policy, outcome: Outcome) -> Rollout:
         completion=answer.reply.text if answer else "",
         stop_reason=outcome.stop_reason,
         info=outcome.info | {OPENED_REASONING: True} if is_opened else outcome.info,
-        own_reward=outcome.reward,
     )

@@ -1,5 +1,6 @@
 """The nouns of the system, from a task to a scored group."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -27,6 +28,8 @@ class Task:
     """The hidden columns, for verifying. Never show them to the model or its agent."""
     seed: int = 0
     """The same for all rollouts of a group, so that they meet the same world."""
+    held_out: bool = False
+    """Whether it is played for an evaluation."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Outcome:
     """Anything that rewards should see, as JSON values."""
     reward: float | None = None
     """The environment's own score, which becomes the reward component `environment`."""
+    turn_rewards: Sequence[float | None] = ()
+    """One for each trained call, in order. They are added to `reward`."""
+    turn_states: Sequence[str | None] = ()
+    """Likewise, the state in which each began. `credit: turn` compares the turns of a group that share one."""
 
 
 @dataclass
@@ -82,6 +89,14 @@ class Call:
     """For reading only: the messages that this call added to its parent's, with the reply last."""
     tools: list[dict[str, Any]] | None = None
     """For reading only: the tool schemas that it was offered. None if they are its parent's, or not recorded."""
+    is_turn: bool = True
+    """False for a side call, or a reply that nobody received. Unlike `trained`, it never changes afterwards."""
+    state: str | None = None
+    """The provider's name for the state in which the turn began."""
+    reward: float | None = None
+    """The turn's own, over all components."""
+    advantage: float | None = None
+    """Under `credit: turn`. Otherwise it is the rollout's."""
 
     @property
     def ids(self) -> list[int]:
@@ -100,6 +115,8 @@ class Score:
     """Extra numbers to average and chart for each step."""
     weight: float = field(default=1.0, compare=False)
     """Its component's weight, which the scorer fills in."""
+    turns: list[float | None] = field(default_factory=list)
+    """The parts of `value` that single turns earned, if any did."""
 
 
 @dataclass
@@ -120,7 +137,7 @@ class Rollout:
     seconds: float = 0.0
     retries: int = 0
     """How often it was played again after a fault of its environment."""
-    own_reward: float | None = field(default=None, compare=False)
+    own_score: Score = field(default_factory=Score, compare=False)
     """The provider's score, until the scorer has made it a component."""
     crashes: dict[str, str] = field(default_factory=dict)
     """The crashes of its agent, verifier and tools that did not keep it from being scored: a message by cause."""
@@ -128,6 +145,10 @@ class Rollout:
     @property
     def output_tokens(self) -> int:
         return sum(len(call.output_ids) for call in self.calls)
+
+    @property
+    def turns(self) -> list[Call]:
+        return [call for call in self.calls if call.is_turn]
 
     @property
     def truncated(self) -> bool:

@@ -11,19 +11,22 @@ from rollouts.collection.faults import FaultWatch
 from rollouts.collection.seeds import derive_seed
 from rollouts.crashes import noting_crashes
 from rollouts.environment import EnvironmentSpec
-from rollouts.errors import ContextFull, InfrastructureError
+from rollouts.errors import Abandoned, ContextFull, InfrastructureError
 from rollouts.policy import Policy, Sampler, exchanges_of, recorded_rollout
 from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Provider
 from rollouts.redaction import Redactor, shortened
 from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.scorer import Scorer
+from rollouts.rewards.turns import note_turns
 from rollouts.runtime.progress import awaiting
-from rollouts.runtime.retries import retried
+from rollouts.runtime.retries import raises, retried
 from rollouts.types import Group, Outcome, Rollout, StopReason, Task
 
 MAX_PAUSE_SECONDS = 60
 MAX_CRASH_CHARS = 500
+MAX_OFFERS = 10
+"""A task that so many agents have abandoned may well be what ends them."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Round:
     batcher: DeterministicBatcher | None = None
     """Takes the place of the sampler's engine, in a deterministic run."""
     make_policy: Callable[..., Policy] = Policy
+    held_out: bool = False
 
 
 class GroupRunner:
@@ -50,7 +54,7 @@ class GroupRunner:
         self._faults = FaultWatch(name, spec.max_error_rate)
 
     async def play(self, tasks: Tasks, index: int, round_: Round, seed: int) -> Group:
-        task, row = replace(tasks[index], seed=seed % 2**31), tasks.whole_row(index)
+        task, row = replace(tasks[index], seed=seed % 2**31, held_out=round_.held_out), tasks.whole_row(index)
         async with asyncio.TaskGroup() as siblings:
             seeds = (derive_seed(seed, sibling) for sibling in range(round_.size))
             playing = [self._begin(siblings, task, round_, each) for each in seeds]
@@ -76,14 +80,16 @@ class GroupRunner:
         @retried(
             _is_fault, attempts=spec.retries + 1, pause=spec.retry_seconds, longest_pause=MAX_PAUSE_SECONDS
         )
+        @retried(raises(Abandoned), pause=0)
         async def play() -> Rollout:
             retry = next(retries)
             policy = round_.make_policy(
                 round_.sampler, derive_seed(seed, retry) if retry else seed, self._redact, spec.train_calls
             )
             async with self._slots:
+                await self.provider.ready()
                 with noting_crashes() as crashes:
-                    rollout = await self._attempt(task, policy)
+                    rollout = await self._attempt(task, policy, may_offer_again=retry + 1 < MAX_OFFERS)
             rollout.retries, rollout.crashes = retry, crashes
             return rollout
 
@@ -93,7 +99,7 @@ class GroupRunner:
         )
         return rollout
 
-    async def _attempt(self, task: Task, policy: Policy) -> Rollout:
+    async def _attempt(self, task: Task, policy: Policy, *, may_offer_again: bool) -> Rollout:
         fault: tuple[StopReason, str] | None = None
         began = time.monotonic()
         try:
@@ -105,10 +111,14 @@ class GroupRunner:
                 raise
             fault = "timeout", f"It was given up at its deadline of {self.spec.rollout_timeout:g} s."
         except InfrastructureError as error:
+            if isinstance(error, Abandoned) and may_offer_again:
+                raise
             fault = "error", f"The environment failed. {error}"
         except ContextFull:
             outcome = Outcome([], "context_full")
-        rollout = recorded_rollout(policy, Outcome([], fault[0]) if fault else outcome)
+        outcome = Outcome([], fault[0]) if fault else outcome
+        rollout = recorded_rollout(policy, outcome)
+        note_turns(rollout, outcome)
         for exchange in exchanges_of(policy):  # Only now, so that it has no say in which reply is the answer.
             exchange.call.trained &= self.spec.train_calls.trains_on(exchange.reply)
         rollout.messages = rollout.messages or task.messages

@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollouts.chat.history import Exchange
 from rollouts.gateway.refusals import Overflow, Refusal
 from rollouts.policy import Policy, answering_exchange, exchanges_of, sampler_of
 
 MODEL = "policy"
+RECEIPT_HEADER = "X-Coppice-Receipt"
 
 
 @dataclass(eq=False)
@@ -31,6 +33,8 @@ class Access:
     responses: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
     """For the Responses API: the items up to and including each response, by its id."""
     response_items: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    receipts: dict[str, Exchange] = field(default_factory=dict, repr=False)
+    """The replies to requests that named themselves in `RECEIPT_HEADER`: a relay may fail to pass one on."""
     _last_refusal: Refusal | None = None
     _exchanges_before_refusal: int = 0
 

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import ContextFull
+from rollouts.gateway.access import RECEIPT_HEADER
 from rollouts.gateway.dialect import Dialect
 from rollouts.gateway.refusals import BadField, EngineFailed, Refusal, Unauthorized
 from rollouts.policy import Exchange, PromptTooLong, is_side_call, undelivered_exchange
@@ -83,6 +84,8 @@ async def _hand_over(
     await response.prepare(request)
     # Set first: an agent may act on the reply, and its rollout end, before the write returns.
     exchange.call.trained = not exchange.side_call
+    if receipt := request.headers.get(RECEIPT_HEADER):
+        dialect.access.receipts[receipt] = exchange
     try:
         await response.write_eof(payload)
     except BaseException:

@@ -14,7 +14,7 @@ from rollouts.errors import CoppiceError
 from rollouts.prompts.template_host import jinja, rendered
 from rollouts.prompts.template_process import TemplateProcess
 from rollouts.schema import Settings
-from rollouts.types import Message, Row
+from rollouts.types import Message, Row, Task
 
 PROMPT_COLUMNS = ("messages", "prompt", "conversations")
 SHAREGPT_ROLES = {
@@ -129,6 +129,17 @@ def opening_messages(prompt: Prompt | None, row: Row, *, from_columns: bool = Tr
     while len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages.pop()  # The answer, in data made for supervised training.
     return [*system, *messages[1:]] if system and messages[0]["role"] == "system" else [*system, *messages]
+
+
+def messages_for_agent(task: Task) -> list[Message]:
+    """The task's prompt or, where the environment has none, the row's own. An agent may need neither."""
+    messages = task.messages
+    if not any(message["role"] == "user" for message in messages):
+        with suppress(CoppiceError):
+            from_row = opening_messages(None, task.row)
+            is_repeated = messages and from_row[0]["role"] == "system"
+            return messages + (from_row[1:] if is_repeated else from_row)
+    return messages
 
 
 def offered_tools(row: Row) -> list[dict[str, Any]]:

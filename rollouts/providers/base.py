@@ -12,6 +12,7 @@ from rollouts.types import Outcome, Row, Task
 
 if TYPE_CHECKING:
     from rollouts.gateway.server import Gateway
+    from rollouts.providers.external.provider import OpenDesk
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Resources:
     """The environment's secrets, by name."""
     notify: Callable[[str], Awaitable[None]]
     """Shows a notice on the run's page."""
+    open_desk: "OpenDesk | None" = None
+    """Reaches the agents that claim tasks over REST. Only a run has one."""
 
 
 class Provider(ABC):
@@ -36,6 +39,9 @@ class Provider(ABC):
         What the model does wrong belongs in the outcome, to be scored. Raise `InfrastructureError` for a
         fault that is not the model's: the episode is then played again. Any other exception fails the run.
         """
+
+    async def ready(self) -> None:  # noqa: B027
+        """Waits until one more episode can begin. This does not count towards its `rollout_timeout`."""
 
     async def tasks(self, *, held_out: bool) -> list[Row]:
         """The provider's own tasks, for an environment without a dataset."""

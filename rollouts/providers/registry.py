@@ -10,6 +10,7 @@ from pydantic import Field
 
 from rollouts.providers.base import ProviderSettings
 from rollouts.providers.command import CommandConfig
+from rollouts.providers.external.config import ExternalConfig
 from rollouts.providers.reasoning_gym import ReasoningGymConfig
 from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.providers.tools import ToolsConfig
@@ -20,6 +21,7 @@ BUILT_IN: list[type[ProviderSettings]] = [
     SingleTurnConfig,
     ToolsConfig,
     CommandConfig,
+    ExternalConfig,
     ReasoningGymConfig,
     OpenEnvConfig,
     HarnessConfig,

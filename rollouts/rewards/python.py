@@ -85,6 +85,7 @@ class FunctionReward:
             "truncated": rollout.truncated,
             "output_ids": [token for call in rollout.calls for token in call.output_ids],
             "turns": len(rollout.calls),
+            "replies": [call.messages[-1] for call in rollout.turns if call.messages],
             "tool_calls": [
                 call.get("function", call) for each in following for call in each.get("tool_calls") or ()
             ],

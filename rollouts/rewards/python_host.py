@@ -12,6 +12,7 @@ from rollouts.rewards.printing import divert_printing
 from rollouts.sandbox.values import awaited, json_values
 from rollouts.types import Score
 
+MAX_REWARD = 1e30
 ROLLOUT_ARGUMENTS = ("completion", "task", "messages", "rollout")
 BATCH_ARGUMENTS = ("completions", "prompts", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
@@ -87,11 +88,25 @@ def _printable(name: Any) -> str:
 
 
 def checked_score(value: Any) -> Score:
+    """From a number, None, or `{"reward": ..., "turn_rewards": [...]}`."""
+    if not isinstance(value, dict) or "turn_rewards" not in value:
+        return _checked_number(value)
+    turns = value["turn_rewards"]
+    if value.keys() - {"reward", "turn_rewards"} or not isinstance(turns, list | tuple):
+        return Score(error='It may return only "reward", a number, and "turn_rewards", a list of numbers.')
+    parts = [_checked_number(each) for each in (value.get("reward"), *turns)]
+    if failed := next((part for part in parts if part.error), None):
+        return failed
+    values = [part.value for part in parts if part.value is not None]
+    return Score(math.fsum(values), turns=[part.value for part in parts[1:]]) if values else Score()
+
+
+def _checked_number(value: Any) -> Score:
     if value is None:
         return Score()
     if not hasattr(value, "__float__") or isinstance(value, str):
         return Score(error=f"It returned {shortened(repr(value), 80)}, which is not a number or None.")
     number = float(value)
-    if not math.isfinite(number) or abs(number) > 1e30:
+    if not math.isfinite(number) or abs(number) > MAX_REWARD:
         return Score(error=f"It returned {number}, which is not a usable reward.")
     return Score(number)

@@ -10,7 +10,7 @@ from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import Component, EnvironmentReward, Judge
 from rollouts.rewards.judge import open_judge
 from rollouts.rewards.python import open_function
-from rollouts.rewards.python_host import checked_score
+from rollouts.rewards.turns import fitted, share_out
 from rollouts.runtime.progress import awaiting
 from rollouts.types import Rollout, Score
 
@@ -29,7 +29,7 @@ class Scorer:
 
         verdicts = await asyncio.gather(*(verdict(*component) for component in self._components))
         for index, rollout in enumerate(rollouts):
-            scored = [(config, scores[index]) for config, scores in verdicts]
+            scored = [(config, fitted(scores[index], rollout)) for config, scores in verdicts]
             rollout.scores = {config.label: replace(score, weight=config.weight) for config, score in scored}
             errors = [
                 f"Reward '{config.label}' failed. {score.error}" for config, score in scored if score.error
@@ -41,11 +41,12 @@ class Scorer:
             ]
             rollout.error = "\n".join(errors) or None
             rollout.reward = sum(terms) if terms and not errors else None
+            share_out(rollout)
 
 
 class OwnReward:
     async def score(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> list[Score]:
-        return [checked_score(rollout.own_reward) for rollout in rollouts]
+        return [rollout.own_score for rollout in rollouts]
 
 
 @asynccontextmanager

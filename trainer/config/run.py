@@ -209,10 +209,26 @@ class RunConfig(ModelSettings):
             "sampling.max_tokens",
             "It must be below engine.context_length, which includes the prompt.",
         )
+        yield from self._contradictions_of_credit()
         yield from self._contradictions_of_placement()
         yield from self._contradictions_of_memory()
         if self.deterministic:
             yield from self._contradictions_of_determinism()
+
+    def _contradictions_of_credit(self) -> Iterator[tuple[object, str, str]]:
+        advantage, loss = self.advantage, self.loss
+        yield (
+            advantage.credit == "turn" and (loss.needs_rollout_ratios or not loss.needs_rewards),
+            "advantage.credit",
+            f"Credit for turns needs a loss with an advantage and a ratio for each token, which {loss.name} lacks.",
+        )
+        for name in ("discount", "turn_weight"):
+            is_set = getattr(advantage, name) != AdvantageConfig.model_fields[name].default
+            yield (
+                is_set and advantage.credit != "turn",
+                f"advantage.{name}",
+                "It needs advantage.credit: turn.",
+            )
 
     def _contradictions_of_memory(self) -> Iterator[tuple[object, str, str]]:
         is_nf4, engine = self.base_weights == "nf4", self.engine

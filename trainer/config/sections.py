@@ -46,6 +46,12 @@ class AdvantageConfig(Settings):
     """Divide by the standard deviation of the group's rewards, of the step's, or not. `none` for `dr_grpo`."""
     aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
     """`normalize_then_sum` (GDPO) normalises each reward component within its group first. `scale` is then `batch`."""
+    credit: Literal["rollout", "turn"] = "rollout"
+    """`turn` (GiGPO) also compares each turn's return with those of the group's turns that began in the same state."""
+    discount: float = Field(1.0, ge=0, le=1)
+    """With `credit: turn`, the discount factor (gamma) of a turn's return."""
+    turn_weight: float = Field(1.0, gt=0, le=1000)
+    """With `credit: turn`, the weight of a turn's own advantage beside its rollout's."""
 
     @model_validator(mode="before")
     @classmethod

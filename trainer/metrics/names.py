@@ -20,6 +20,9 @@ STEP_METRICS = {
     "crashes": Metric("Crashes", "Rollouts whose agent, verifier or tool crashed, by cause.", "count", True),
     "logged": Metric("Logged by rewards", "Means of what rewards passed to `log_metric`.", series=True),
     "flat_share": Metric("Flat groups", "The share of groups with zero reward variance.", "share"),
+    "partnered_share": Metric(
+        "Turns compared", "Under `credit: turn`, those that shared a state with another rollout.", "share"
+    ),
     "groups_replaced": Metric("Groups replaced", "Flat groups that dynamic sampling replaced.", "count"),
     "rollouts": Metric("Rollouts", "Rollouts that the step consumed.", "count"),
     "unscored": Metric("Unscored", "Rollouts without a reward.", "count"),

@@ -59,6 +59,7 @@ def group_metrics(groups: list[Group], replaced: list[Group], batch: Batch, vers
         ),
         "flat_share": (len(batch.flat) + len(replaced)) / len(rewards),
         "groups_replaced": len(replaced),
+        "partnered_share": batch.partnered_share,
         "traces_dropped": batch.traces_dropped,
         "staleness_mean": mean(ages),
         "staleness_max": max(ages, default=0),
@@ -80,7 +81,10 @@ def environment_metrics(groups: Sequence[Group], names: Sequence[str]) -> dict[s
     metrics: dict[str, dict[str, float | None]] = defaultdict(dict)
     for name, own in by_environment(groups, names).items():
         rollouts = [rollout for group in own for rollout in group.rollouts]
-        flat = (not any(rollout.advantage for rollout in group.rollouts) for group in own)
+        flat = (
+            not any(each.advantage for rollout in group.rollouts for each in (rollout, *rollout.calls))
+            for group in own
+        )
         metrics["environment_reward"][name] = mean(rollout.reward for rollout in rollouts)
         metrics["environment_groups"][name] = len(own)
         metrics["environment_flat_share"][name] = mean(flat)

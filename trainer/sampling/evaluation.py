@@ -33,7 +33,11 @@ class Evaluator:
         settings = self.settings
         sampling = settings.sampling(self.sampler.sampling.max_tokens)
         round_ = Round(
-            replace(self.sampler, sampling=sampling, top_logprobs=0), settings.samples, step, self.total_steps
+            replace(self.sampler, sampling=sampling, top_logprobs=0),
+            settings.samples,
+            step,
+            self.total_steps,
+            held_out=True,
         )
         chosen = {at: each.held_out for at, each in enumerate(self.members) if each.held_out}
         indices = {position: tasks.subset(settings.tasks) for position, tasks in chosen.items()}

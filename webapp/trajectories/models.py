@@ -135,6 +135,14 @@ class Call(models.Model):
         blank=True,
         help_text="The schemas offered. Null if they are its parent's, or not recorded.",
     )
+    is_turn = models.BooleanField(
+        default=True, help_text="False for a side call, or a reply that nobody received."
+    )
+    state = SafeTextField(
+        null=True, blank=True, help_text="The provider's name for the state that the turn began in."
+    )
+    reward = models.FloatField(null=True, blank=True, help_text="The turn's own.")
+    advantage = models.FloatField(null=True, blank=True, help_text="Under `credit: turn`.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["rollout", "index"], name="one_call_per_index")]

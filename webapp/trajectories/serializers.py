@@ -30,6 +30,10 @@ class CallSerializer(serializers.Serializer[Any]):
     parent = serializers.IntegerField(  # type: ignore[assignment]
         allow_null=True, help_text="The index of the call that this one continues."
     )
+    reward = serializers.FloatField(allow_null=True, help_text="The turn's own, if it has one.")
+    advantage = serializers.FloatField(
+        allow_null=True, help_text="Under `credit: turn`. Otherwise it is the rollout's."
+    )
 
 
 class RolloutSerializer(serializers.ModelSerializer[Rollout]):

@@ -15,6 +15,10 @@ SAME_IN_CALL = (
     "trained",
     "messages",
     "tools",
+    "is_turn",
+    "state",
+    "reward",
+    "advantage",
 )
 """The fields that a call and its row hold alike."""
 

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from rollouts.errors import InfrastructureError
+from rollouts.policy import Policy
 from rollouts.providers.exception_watch import ExceptionWatch
 from rollouts.providers.openenv.config import OpenEnvSettings
 from rollouts.providers.openenv.observations import tool_output
 from rollouts.providers.openenv.session import Refusal, Session
+from rollouts.providers.step_rewards import StepRewards
 from rollouts.providers.tool_loop import ToolResult, in_openai_form
 from rollouts.redaction import shortened
 from rollouts.types import ToolCall
@@ -22,10 +24,15 @@ class Rejected(Exception):
 
 class Episode:
     def __init__(
-        self, config: OpenEnvSettings, session: Session, first: dict[str, Any], exceptions: ExceptionWatch
+        self,
+        config: OpenEnvSettings,
+        session: Session,
+        first: dict[str, Any],
+        exceptions: ExceptionWatch,
+        policy: Policy | None = None,
     ) -> None:
         self._config, self._session, self._exceptions = config, session, exceptions
-        self._rewards: list[float] = []
+        self.rewards = StepRewards(policy)
         self._hung_up = False
         self.observation = _observation(first)
         self.done = bool(first.get("done"))
@@ -51,7 +58,7 @@ class Episode:
                 self._exceptions.step_worked()
         match answer.get("reward"):
             case int(reward) | float(reward):
-                self._rewards.append(float(reward))
+                self.rewards.add(float(reward))
             case None:
                 pass
             case other:
@@ -84,12 +91,6 @@ class Episode:
             raise InfrastructureError(f"The OpenEnv server's tool '{call.name}' failed: {kind}.\n{message}")
         return ToolResult(f"Error: {message}", self.done)
 
-    @property
-    def reward(self) -> float:
-        if not self._rewards:
-            return self._config.default_reward
-        return sum(self._rewards) if self._config.reward == "sum" else self._rewards[-1]
-
     async def summary(self) -> dict[str, Any]:
         """What rewards may read of the episode."""
         try:
@@ -98,7 +99,12 @@ class Episode:
             if refusal.code != "EXECUTION_ERROR":
                 raise
             state = {}  # Not every environment keeps one.
-        return {"state": state, "observation": self.observation, "rewards": self._rewards, "done": self.done}
+        return {
+            "state": state,
+            "observation": self.observation,
+            "rewards": self.rewards.values,
+            "done": self.done,
+        }
 
 
 def _observation(answer: dict[str, Any]) -> dict[str, Any]:

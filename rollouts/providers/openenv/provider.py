@@ -54,7 +54,7 @@ class OpenEnv(Provider):
         arguments = {**config.reset, **task.row}
         arguments["seed"] = seed_in(arguments, task.seed)
         async with self._client.episode(arguments, config.capacity_timeout) as (session, first):
-            episode = Episode(config, session, first, self._exceptions)
+            episode = Episode(config, session, first, self._exceptions, policy)
             if episode.done:
                 raise InfrastructureError("The OpenEnv server's episode was over as soon as it was reset.")
             instructions = self._actions.instructions if self._actions else None
@@ -63,7 +63,8 @@ class OpenEnv(Provider):
                 outcome = await self._act(episode, self._actions, messages, policy)
             else:
                 outcome = await converse(policy, messages, await episode.tools(), episode.call_tool, config)
-            return replace(outcome, reward=episode.reward, info=await episode.summary())
+            outcome = replace(outcome, info=await episode.summary())
+            return episode.rewards.scored(outcome, config.reward, config.default_reward)
 
     async def _act(
         self, episode: Episode, actions: ActionFormat, messages: list[Message], policy: Policy

@@ -43,7 +43,7 @@ class OpenReward(Provider):
         self._exceptions = ExceptionWatch(resources.notify)
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
-        config, session = self._config, Session(self._catalogue)
+        config, session = self._config, Session(self._catalogue, policy)
         # The server is the verifier too, so it gets the hidden columns.
         async with session.running({**task.row, **task.hidden}, self._secrets):
             messages = task.messages
@@ -54,11 +54,8 @@ class OpenReward(Provider):
             outcome = await converse(policy, messages, tools, run_tool, config)
             if outcome.stop_reason in ("stop", "length") and not session.finished:
                 await session.submit(outcome.messages[-1].get("content") or "")
-        return replace(
-            outcome,
-            reward=session.rewards[-1] if session.rewards else config.default_reward,
-            info={"finished": session.finished, "rewards": session.rewards, "metadata": session.metadata},
-        )
+        info = {"finished": session.finished, "rewards": session.rewards.values, "metadata": session.metadata}
+        return session.rewards.scored(replace(outcome, info=info), config.reward, config.default_reward)
 
     async def _telling(self, session: Session, call: ToolCall) -> ToolResult:
         try:

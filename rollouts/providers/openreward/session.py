@@ -9,10 +9,12 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from rollouts.errors import InfrastructureError
+from rollouts.policy import Policy
 from rollouts.providers.openreward import wire
 from rollouts.providers.openreward.catalogue import Catalogue
 from rollouts.providers.openreward.client import Refused, parsed
 from rollouts.providers.openreward.events import joined_result
+from rollouts.providers.step_rewards import StepRewards
 from rollouts.providers.tool_loop import ToolResult
 from rollouts.types import Row, ToolCall
 
@@ -24,9 +26,9 @@ class Session:
     prompt: str
     offered: wire.ToolList
 
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: Catalogue, policy: Policy | None = None) -> None:
         self._catalogue, self._client, self._id = catalogue, catalogue.client, str(uuid.uuid4())
-        self.rewards: list[float] = []
+        self.rewards = StepRewards(policy)
         self.finished = False
         self.metadata: dict[str, Any] | None = None
 
@@ -68,7 +70,7 @@ class Session:
             return ToolResult(f"Error: {result.error}")
         output = result.output
         if output.reward is not None:
-            self.rewards.append(output.reward)
+            self.rewards.add(output.reward)
         self.finished, self.metadata = output.finished, output.metadata or self.metadata
         return ToolResult(wire.text_of(output.blocks), done=output.finished)
 

@@ -211,4 +211,10 @@ def _mark_rollouts(groups: list[types.Group]) -> dict[tuple[int, int], int]:
         if left_out := [index for index, call in enumerate(rollout.calls) if not call.trained]:
             Call.objects.filter(rollout=row, index__in=left_out).update(trained=False)
     Rollout.objects.bulk_update(rows, ["advantage"], batch_size=500)
+    credited = {row.pk: played[row.group_id, row.index].calls for row in rows}
+    credited = {id_: calls for id_, calls in credited.items() if any(c.advantage is not None for c in calls)}
+    turns = list(Call.objects.filter(rollout__in=credited).only("rollout_id", "index"))
+    for turn in turns:
+        turn.advantage = credited[turn.rollout_id][turn.index].advantage
+    Call.objects.bulk_update(turns, ["advantage"], batch_size=500)
     return {(row.group_id, row.index): row.pk for row in rows}

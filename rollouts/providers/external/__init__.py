@@ -1,0 +1,1 @@
+"""Agents in their users' own processes, which claim tasks over REST."""
