@@ -118,6 +118,9 @@ class EnvironmentSpec(Settings):
     def _columns_read(self) -> Iterator[tuple[str, str, Sequence[str]]]:
         """The setting, the column that it reads, and what else might have been meant."""
         templates = {f"prompt.{role}": text for role, text in self.prompt or () if text}
+        templates.pop(
+            "prompt.assistant", None
+        )  # Only `sft` reads it, and only of the rows that it trains on.
         for index, reward in enumerate(self.rewards):
             if isinstance(reward, Judge):
                 templates[f"rewards.{index}.rubric"] = reward.rubric

@@ -7,6 +7,7 @@ from webapp.accounts import urls as accounts
 from webapp.api.generics import DocsView, SchemaView, UnknownRoute
 from webapp.automation import urls as automation
 from webapp.bench import urls as bench
+from webapp.claims import urls as claims
 from webapp.curation import urls as curation
 from webapp.environments import urls as environments
 from webapp.insights import urls as insights
@@ -22,6 +23,7 @@ APPS = (
     accounts,
     automation,
     bench,
+    claims,
     curation,
     environments,
     insights,

@@ -43,7 +43,7 @@ class ChatFormat:
         self.stop_ids = self._ends.ids | declared
         self.encode = Encoder(tokenizer, self.stop_ids)
         stop_texts = (re.escape(text) for token in self.stop_ids if (text := self.decode([token])))
-        self._stop_text = re.compile("|".join(stop_texts) or "(?!)")
+        self.stop_text = re.compile("|".join(stop_texts) or "(?!)")
 
     def warnings(self) -> list[tuple[str, str]]:
         """What is probably not as the user meant it, each with what to do."""
@@ -62,7 +62,7 @@ class ChatFormat:
         return found
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
-        return self.encode(self._text(messages, tools))
+        return self.encode(self.text(messages, tools))
 
     def ids_after(
         self, call: Call, reply_index: int, messages: list[Message], tools: Tools
@@ -78,8 +78,8 @@ class ChatFormat:
             reply = {**reply, "content": ""}
         rest = self._text_after(asked, [reply, *later], tools)
         # A reply may spell out a stop token in ordinary tokens, and that does not end its turn.
-        spelled = len(self._stop_text.findall(self._reply_text(call)))
-        ends = list(self._stop_text.finditer(rest))[spelled:]
+        spelled = len(self.stop_text.findall(self._reply_text(call)))
+        ends = list(self.stop_text.finditer(rest))[spelled:]
         if not ends or not self._shows(turn := rest[: ends[0].start()], reply):
             return None
         following = self.encode(rest[len(turn) :])
@@ -163,15 +163,15 @@ class ChatFormat:
     def _reply_text(self, call: Call) -> str:
         return self.decode(self.reply_ids(call))
 
-    def _text(self, messages: list[Message], tools: Tools) -> str:
+    def text(self, messages: list[Message], tools: Tools, *, prompts: bool = True) -> str:
         paired = with_call_ids(messages) if self._form.needs_ids else messages
-        return self.template.apply(*self.fallbacks.apply(paired, tools))
+        return self.template.apply(*self.fallbacks.apply(paired, tools), prompts=prompts)
 
     def _text_after(self, asked: list[Message], added: list[Message], tools: Tools) -> str:
         """What `added` adds to the prompt for `asked`. Nothing if it changes that prompt."""
         # Both are rendered now, so a date in them is the same unless it changes between the two.
         for _ in range(2 if "strftime_now" in self.template.source else 1):
-            before, whole = self._text(asked, tools), self._text([*asked, *added], tools)
+            before, whole = self.text(asked, tools), self.text([*asked, *added], tools)
             if whole.startswith(before):
                 return whole[len(before) :]
         return ""

@@ -76,7 +76,9 @@ class Collector:
         member = self._mixture.members[position]
         index = member.tasks.index_of(draw, seed=plan.seed, shuffle=plan.shuffle)
         round_ = Round(self._sampler, plan.group_size, version, plan.total_steps, self._batcher)
-        group = await member.runner.play(member.tasks, index, round_, derive_seed(plan.seed, ticket.draw))
+        group = await (member.player or member.runner).play(
+            member.tasks, index, round_, derive_seed(plan.seed, ticket.draw)
+        )
         group.id, group.environment = ticket.group, position
         await self._queue.finish(group)
         self.delivered.notify()

@@ -5,12 +5,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from rollouts.chat.format import ChatFormat
+from rollouts.collection.demonstrator import Demonstrator
 from rollouts.collection.group_runner import GroupRunner
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.gateway.server import Gateway
 from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Resources
+from rollouts.providers.external.provider import OpenDesk
 from rollouts.redaction import Redactor
 from rollouts.rewards.scorer import open_scorer
 from rollouts.runtime.descriptors import spare_descriptors
@@ -26,6 +28,7 @@ class Source:
     held_out: Tasks | None = None
     weight: float = 1.0
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    open_desk: OpenDesk | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Member:
     runner: GroupRunner
     tasks: Tasks
     held_out: Tasks | None
+    player: Demonstrator | None = None
+    """Gives the training groups in the runner's place."""
 
 
 class Mixture:
@@ -74,7 +79,7 @@ async def open_mixture(
         gateway = await stack.enter_async_context(Gateway())
         members = []
         for source in sources:
-            resources = Resources(gateway, source.secrets, notify)
+            resources = Resources(gateway, source.secrets, notify, source.open_desk)
             scorer = await stack.enter_async_context(open_scorer(source.spec.rewards, source.secrets))
             provider = await stack.enter_async_context(source.spec.provider.open(resources))
             spec = await _within_descriptors(source, spare_descriptors() // len(sources), notify)

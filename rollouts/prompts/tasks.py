@@ -23,7 +23,7 @@ from rollouts.types import Row, Task
 
 class Tasks:
     def __init__(self, name: str, rows: Sequence[Row], spec: EnvironmentSpec) -> None:
-        self.name, self.rows, self._spec = name, rows, spec
+        self.name, self.rows, self.spec = name, rows, spec
         self._columns = dict.fromkeys(column for row in rows for column in row)
         self._hidden = set(spec.hidden_columns)
         self._respellings = spec.respellings(self.columns)
@@ -51,7 +51,7 @@ class Tasks:
         row = self._respelled(self.rows[index])
         try:
             messages = opening_messages(
-                self._spec.prompt, self.whole_row(index), from_columns=self._spec.provider.needs_prompt
+                self.spec.prompt, self.whole_row(index), from_columns=self.spec.provider.needs_prompt
             )
         except CoppiceError as error:
             raise CoppiceError(f"Task {index} of dataset '{self.name}' has no prompt: {error}.") from None
@@ -63,7 +63,7 @@ class Tasks:
     def check(self) -> None:
         """Renders every prompt, so that a bad row fails the run at its start and not hours into it."""
         for name in (
-            name for name in self._spec.answer_columns() if "." in name and name not in self._columns
+            name for name in self.spec.answer_columns() if "." in name and name not in self._columns
         ):
             if all(cell(row, name) is None for row in self.rows):
                 raise CoppiceError(f"No row of dataset '{self.name}' has a value at '{name}'.")
@@ -75,7 +75,7 @@ class Tasks:
 
     def warnings(self) -> list[str]:
         found = []
-        for name in dict.fromkeys(self._spec.answer_columns()):
+        for name in dict.fromkeys(self.spec.answer_columns()):
             if isinstance(value := cell(self.whole_row(0), name), dict) and value:
                 parts = ", ".join(f"'{name}.{key}'" for key in list(value)[:10])
                 found.append(

@@ -94,6 +94,8 @@ class Prompt(Settings):
     """The system message."""
     user: Template | None = None
     """The user's message. Without it, the row's `messages` or `prompt` column is used."""
+    assistant: Template | None = Field(None, exclude_if=lambda text: text is None)
+    """The reply that `loss: sft` trains on. Without it, the assistant's turns in a `messages` column are."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -118,7 +120,7 @@ def opening_messages(prompt: Prompt | None, row: Row, *, from_columns: bool = Tr
     column = next((name for name in PROMPT_COLUMNS if row.get(name) is not None), None)
     if column is None:
         raise CoppiceError("it has no value in a 'messages' or 'prompt' column")
-    messages = _as_messages(row[column], column)
+    messages = as_messages(row[column], column)
     if (
         column == "conversations"
         and messages[0]["role"] != "system"
@@ -161,13 +163,13 @@ def is_plain_text(prompt: Prompt | None, row: Row) -> bool:
     text = row.get("prompt")
     if (prompt and prompt.user) or row.get("messages") is not None or not isinstance(text, str):
         return False
-    return _as_messages(text, "prompt") == [{"role": "user", "content": text}]
+    return as_messages(text, "prompt") == [{"role": "user", "content": text}]
 
 
-def _as_messages(value: Any, column: str) -> list[Message]:
+def as_messages(value: Any, column: str) -> list[Message]:
     if isinstance(value, str):
         try:  # A spreadsheet's cell can hold a conversation only as JSON text.
-            return _as_messages(read_json(value) if value.lstrip().startswith("[") else None, column)
+            return as_messages(read_json(value) if value.lstrip().startswith("[") else None, column)
         except (ValueError, CoppiceError):
             if column == "prompt":
                 return [{"role": "user", "content": value}]

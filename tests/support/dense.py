@@ -1,5 +1,7 @@
 """Random groups, and their loss on plain dense rows: what every faster path must equal."""
 
+import random
+
 import torch
 
 from rollouts.traces import link_calls
@@ -9,9 +11,9 @@ from trainer.algorithm.losses import Tokens, token_losses
 TEMPERATURE = 0.7
 
 
-def distributions(module, call):
+def distributions(module, call, temperature=TEMPERATURE):
     logits = module(torch.tensor([call.ids[:-1]]), use_cache=False).logits[0, len(call.prompt_ids) - 1 :]
-    return (logits / TEMPERATURE).log_softmax(-1)
+    return (logits / temperature).log_softmax(-1)
 
 
 @torch.no_grad()
@@ -34,11 +36,13 @@ def random_groups(chance, module):
             sampler = (exact + torch.randn(exact.shape, generator=noise) / 2).log_softmax(-1)
             call.logprobs = sampler[range(len(exact)), call.output_ids].tolist()
             call.top_logprobs, call.top_ids = (part.tolist() for part in sampler.topk(3))
+            call.state, call.reward = turns.choice("ab"), turns.choice([None, 0.25, -0.5])
             calls.append(call)
         link_calls(calls)
         return Rollout(calls, reward=reward)
 
     noise, system = torch.Generator().manual_seed(chance.getrandbits(32)), tokens(5)
+    turns = random.Random(noise.initial_seed())
     rewards = [[1.0, 0.0, chance.choice([0.3, None])], [chance.choice([0.0, 0.5]), 0.0]]
     prompts = [system + tokens(3) for _ in rewards]
     return [Group(i, [rollout(prompts[i], reward) for reward in rewards[i]], i) for i in range(len(rewards))]
@@ -57,7 +61,14 @@ def dense_loss(module, other, groups, config):
             )
             rows = torch.arange(len(ids))
             mean_log_ratio = (policy[rows, ids] - sampler).mean().detach()
-            advantages = torch.full([len(ids)], rollout.advantage or 0.0)
+            by_turn = config.advantage.credit == "turn"
+            advantages = torch.tensor(
+                [(call if by_turn else rollout).advantage or 0.0 for call in calls for _ in call.output_ids]
+            )
+            if config.loss.name == "sft":
+                plain = torch.cat([distributions(module, call, temperature=1) for call in calls])
+                by_rollout.append(torch.nn.functional.nll_loss(plain, ids, reduction="none"))
+                continue
             tokens = Tokens(
                 policy,
                 rows,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.config.loss import Cispo, Clipped, Distill, Dppo, Objective, Sapo, ScoreCentering
+from trainer.config.loss import Cispo, Clipped, Distill, Dppo, Objective, Sapo, ScoreCentering, Sft
 
 MIN_REST = 1e-12
 MAX_LOG_RATIO = 40
@@ -141,6 +141,11 @@ def _distill(config: Distill, tokens: Tokens) -> Losses:
         return Losses((_kl(student, teacher) if beta else _kl(teacher, student))[tokens.rows])
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
     return Losses((beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture))[tokens.rows])
+
+
+@objective.register
+def _sft(config: Sft, tokens: Tokens) -> Losses:
+    return Losses(-tokens.logprobs)
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:

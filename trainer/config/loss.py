@@ -29,6 +29,11 @@ class Objective(Settings):
         return True
 
     @property
+    def samples_rollouts(self) -> bool:
+        """Otherwise a group is one row's demonstration, and only evaluations are sampled."""
+        return True
+
+    @property
     def needs_rollout_ratios(self) -> bool:
         """Whether a token's loss depends on the importance ratio of its whole rollout."""
         return False
@@ -155,8 +160,24 @@ class Distill(Objective):
         return self.teacher
 
 
+class Sft(Objective):
+    """Supervised fine-tuning on demonstrations. A step is `groups_per_step` rows, and rewards only evaluate."""
+
+    name: Literal["sft"]
+    dataset: int | None = Field(None, ge=1, lt=2**63)
+    """The id of a dataset of demonstrations, in place of the environment's own training rows."""
+
+    @property
+    def needs_rewards(self) -> bool:
+        return False
+
+    @property
+    def samples_rollouts(self) -> bool:
+        return False
+
+
 LossConfig: TypeAlias = Annotated[
-    Dppo | Clipped | Cispo | Sapo | ScoreCentering | Distill,
+    Dppo | Clipped | Cispo | Sapo | ScoreCentering | Distill | Sft,
     Field(discriminator="name"),
     BeforeValidator(lambda data: {"name": "dppo", **data} if isinstance(data, dict) else data),
 ]

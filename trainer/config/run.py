@@ -124,6 +124,8 @@ class RunConfig(ModelSettings):
         match data.get("loss"), data.get("advantage", {}):
             case {"name": "dr_grpo"}, dict(advantage):
                 data = {**data, "advantage": {"scale": "none", **advantage}}
+            case {"name": "sft"}, _:  # So that a stored run states what it used.
+                data = {**data, "group_size": 1}
         if data.get("deterministic") is True:
             data = {"max_staleness": 0, **data}
             if data.get("device", "auto") == "auto":
@@ -192,7 +194,12 @@ class RunConfig(ModelSettings):
         yield (
             self.group_size == 1 and loss.needs_rewards,
             "group_size",
-            "A group of one has no advantage. Only loss.name: distill can use it.",
+            "A group of one has no advantage. Only the losses distill and sft can use it.",
+        )
+        yield (
+            loss.kl_beta and not loss.samples_rollouts,
+            "loss.kl_beta",
+            f"The penalty is estimated on the policy's own samples, and {loss.name} draws none.",
         )
         yield (
             self.flat_groups == "refill" and not loss.needs_rewards,

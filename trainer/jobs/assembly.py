@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from rollouts.chat.format import ChatFormat
 from rollouts.collection.collector import Collector, Plan
+from rollouts.collection.demonstrator import Demonstrator
 from rollouts.collection.deterministic_batching import DeterministicBatcher
 from rollouts.collection.mixture import Mixture, Source, open_mixture
 from rollouts.collection.queue import GroupQueue
 from rollouts.engines.base import Engine
 from rollouts.modeling.files import Report
-from rollouts.modeling.loading import chat_format, trainable_folder
+from rollouts.modeling.loading import chat_format, context_length_of, trainable_folder
 from rollouts.policy import Sampler
 from trainer.config import RunConfig
 from trainer.config.run import ModelSettings
@@ -53,6 +55,11 @@ async def load_chat(folder: Path, config: ModelSettings) -> ChatFormat:
 async def checked_chat(folder: Path, config: ModelSettings, mixture: Mixture) -> ChatFormat:
     chat = await load_chat(folder, config)
     mixture.check_against(chat)
+    if isinstance(config, RunConfig) and not config.loss.samples_rollouts:
+        context = await asyncio.to_thread(context_length_of, folder)
+        is_bounded = config.max_trace_tokens and config.max_trace_tokens <= context
+        for member in mixture.members:
+            await Demonstrator(member.runner, chat).check(member.tasks, None if is_bounded else context)
     return chat
 
 
@@ -82,6 +89,8 @@ def sampling_parts(
         config.revisit_flat_every,
     )
     evaluator = Evaluator(config.eval, mixture.members, sampler, config.seed, total_steps)
+    if not config.loss.samples_rollouts:
+        mixture = Mixture([replace(each, player=Demonstrator(each.runner, chat)) for each in mixture.members])
     return Collector(plan, mixture, sampler, queue, batcher), evaluator
 
 

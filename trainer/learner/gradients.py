@@ -105,7 +105,7 @@ class StepGradients:
             hidden.backward(torch.zeros_like(hidden))
 
     def _distributions(self, logits: Tensor) -> Tensor:
-        temperature = self._config.sampling.temperature
+        temperature = self._config.sampling.temperature if self._config.loss.samples_rollouts else 1
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
     def _tokens(self, chunk: Chunk, logits: Tensor) -> Tokens:
@@ -125,10 +125,11 @@ class StepGradients:
         loss = (values * weights).sum()
         with torch.no_grad():
             entropy = -tokens.distributions.exp().mul_(tokens.distributions).sum(-1)
+            gap = (tokens.logprobs - tokens.sampler_logprobs).abs()
             seen = {
                 "loss": loss,
                 "entropy": entropy[tokens.rows],
-                "logprob_gap": (tokens.logprobs - tokens.sampler_logprobs).abs(),
+                "logprob_gap": gap if self._config.loss.samples_rollouts else None,
                 "clipped_share": held_back,
                 "kl": reference_kl(tokens) if self._config.loss.kl_beta else None,
             }

@@ -53,6 +53,8 @@ def check_rewards(
     truncated = sum(each.truncated for each in played)
     findings = [*_truncation(config, truncated, len(played))]
     summary = f"Rewards differ within {len(groups) - flat} of {counted(len(groups), 'group')}."
+    if not config.loss.samples_rollouts:
+        return Check("rewards", "skipped", "They load. Only evaluations use them, and none was played.")
     if not config.loss.needs_rewards:
         summary = f"The loss {config.loss.name} needs no rewards, so they are only watched."
     else:

@@ -26,6 +26,8 @@ from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import context_length_of
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider
+from rollouts.providers.external.config import ExternalConfig
+from rollouts.providers.external.provider import ONLY_IN_A_RUN
 from rollouts.redaction import Redactor
 from rollouts.rewards.probes import probe_rewards
 from rollouts.rewards.scorer import open_scorer
@@ -130,6 +132,8 @@ class _Trial:
         self._redactors = [Redactor(source.secrets) for source in sources]
         self._failed: dict[str, Check] = {}
         self._probed: list[Problem] = []
+        is_external = any(isinstance(source.spec.provider, ExternalConfig) for source in sources)
+        self._awaits_agent = is_external and config.loss.samples_rollouts
 
     async def run(self) -> list[Check]:
         store, chat = self._store, None
@@ -149,10 +153,12 @@ class _Trial:
         if not any(check.verdict == "failed" for check in store.checks.values()):
             async with self._checking("rewards"):
                 await self._probe_rewards()
-            async with self._checking("environment"), AsyncExitStack() as stack:
-                await self._train(stack)
+            if not self._awaits_agent:
+                async with self._checking("environment"), AsyncExitStack() as stack:
+                    await self._train(stack)
         first = next((TITLES[name] for name, each in store.checks.items() if each.verdict == "failed"), None)
         why = f"It needs the {first.lower()} check to pass." if first else "No reply was sampled."
+        why = ONLY_IN_A_RUN if self._awaits_agent and not first else why
         unreached = (name for name, each in store.checks.items() if each.verdict in ("waiting", "running"))
         await store.report(*(Check(name, "skipped", why) for name in unreached))
         return list(store.checks.values())
@@ -276,7 +282,7 @@ class _Trial:
         gaps = [step["logprob_gap"] for step in steps if step["logprob_gap"] is not None]
         phases = dict(steps[-1]["phase_seconds"])
         # Flat steps skip the learner, which would hide its memory, its time and the gap.
-        idle = STEPS - len(gaps)
+        idle = STEPS - len(gaps) if self._config.loss.samples_rollouts else 0
         calls = [
             call for group in self._store.steps[-1].groups for each in group.rollouts for call in each.calls
         ]
@@ -295,7 +301,9 @@ class _Trial:
         device = learner.models.policy.device
         peak = round(peak_memory_mb(device) * 2**20)
         await self._store.report(
-            check_logprobs(self._config, gaps, is_vllm=is_vllm, bfloat16=learner.models.policy.bfloat16),
+            check_logprobs(self._config, gaps, is_vllm=is_vllm, bfloat16=learner.models.policy.bfloat16)
+            if gaps
+            else Check("logprobs", "skipped", "No reply was sampled."),
             check_memory(
                 self._config, peak, memory_room(device), device.type, learner.token_budget, self._store.plan
             ),

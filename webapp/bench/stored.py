@@ -86,5 +86,5 @@ def _unscored(rollout: types.Rollout, own: str) -> types.Rollout:
         scores={},
         reward=None,
         error=None if rollout.scores else rollout.error,
-        own_reward=rollout.scores[own].value if own in rollout.scores else None,
+        own_score=rollout.scores.get(own, types.Score()),
     )

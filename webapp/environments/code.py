@@ -10,7 +10,7 @@ from webapp.accounts.models import User
 from webapp.environments.models import Revision
 from webapp.projects.code import Found, require_code_permission
 
-FREE_PROVIDERS = {"single_turn"}
+FREE_PROVIDERS = {"single_turn", "external"}
 FREE_REWARDS = {
     "environment",
     "exact_match",

@@ -20,6 +20,7 @@ from webapp.launching.models import Preflight, PreflightEnvironment
 from webapp.projects import audit
 from webapp.runs.chat_settings import with_chat_settings
 from webapp.runs.code import check_run_settings
+from webapp.runs.demonstrations import training_datasets
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 from webapp.runs.services import check_placeable, checked_priority, launch_training
@@ -39,6 +40,7 @@ def start_preflight(
     priority = checked_priority(priority)
     check_run_settings(parsed, mix[0].environment.project_id, user)
     check_placeable(parsed)
+    training_datasets(mix, parsed)
     for run in Run.objects.filter(status__in=ACTIVE) if parsed.engine.vllm.urls else ():
         if set(parsed.engine.vllm.urls or ()) & set(run.parsed_config().engine.vllm.urls or ()):
             is_known = run.project_id == mix[0].environment.project_id

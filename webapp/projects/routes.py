@@ -54,6 +54,8 @@ PERSONAL = ("account/", "sign-out/", "tokens/")
 ROUTES = {
     # Without an id, the role is needed in some project, and then in each one that the request names.
     "": OPEN,
+    "claims/<str:claim>/finish/": FORM,
+    "claims/<str:claim>/renew/": FORM,
     "compare/": LIST,
     "comparison/": LIST,
     "comparison/tasks/": LIST,

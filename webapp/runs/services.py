@@ -18,21 +18,24 @@ from webapp.jobs.needs import needs_of
 from webapp.projects import audit
 from webapp.runs.chat_settings import with_chat_settings
 from webapp.runs.code import check_run_settings, checkpoint_at
+from webapp.runs.demonstrations import training_datasets
 from webapp.runs.mixing import MixEntry, pin
 from webapp.runs.models import Checkpoint, Run, emit
 from webapp.workers.scheduler import known_pool, schedule_soon
 
 MAX_PRIORITY = 1000
-PACED_BY_A_SERVER = ("nemo_gym", "openenv", "openreward")
+PACED_BY_A_SERVER = ("external", "nemo_gym", "openenv", "openreward")
 UNPLACED = {"worker": "", "queue_position": None}
 
 
 def launch_training(*, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0) -> Run:
     parsed = parse(RunConfig, with_chat_settings(config, mix[0].environment.project_id), under="config")
     check_trainable(parsed, {entry.field: entry.environment.revision for entry in mix})
-    total_steps = total_steps_of(parsed, [entry.environment.revision.dataset for entry in mix])
+    total_steps = total_steps_of(parsed, datasets := training_datasets(mix, parsed))
     with transaction.atomic():
         run = _queue(name, mix, user, parsed, priority, total_steps=total_steps)
+        if not parsed.loss.samples_rollouts:
+            run.environments.filter(position=0).update(dataset=datasets[0])
         if origin := checkpoint_at(parsed.model, run.project_id):
             origin.forks.create(run=run)  # It is a fork, however it was launched.
     return run
@@ -43,7 +46,7 @@ def check_trainable(config: RunConfig, revisions: Mapping[str, Revision]) -> Non
     for field, revision in revisions.items():
         if config.loss.needs_rewards and not any(reward["weight"] for reward in revision.spec["rewards"]):
             problem = (
-                "It has no reward with a weight other than 0. Only loss.name: distill can train without one."
+                "It has no reward with a weight other than 0. Only distill and sft can train without one."
             )
             raise InvalidInput({field: problem})
         if config.deterministic and (kind := revision.spec["provider"]["kind"]) in PACED_BY_A_SERVER:

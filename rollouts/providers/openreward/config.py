@@ -22,7 +22,7 @@ class OpenRewardSettings(ProviderSettings):
     """Without a dataset: the split to evaluate on. By default, the first of type `validation`, or else `test`."""
     max_tasks: int = Field(100_000, ge=1)
     """The most tasks to take from the start of a split."""
-    reward: Literal["sum", "last"] = "last"
+    reward: Literal["sum", "last"] = Field("last", exclude_if=lambda value: value == "last")
     """Whether a rollout's score is the last reward that a tool gave, or the sum of them."""
     default_reward: float | None = 0.0
     """The score of a rollout in which no tool gave a reward. Null leaves it without one."""

@@ -24,6 +24,8 @@ from trainer.learner.rank_worker import RankWorker
 LOSSES = {**SETTINGS, **{f"distill_{beta}": {"name": "distill", "beta": beta} for beta in (0, 0.3, 1)}}
 # At its default, gspo would clip every rollout here and leave no gradient to compare.
 LOSSES["gspo"] = {"name": "gspo", "epsilon_low": 0.3, "epsilon_high": 0.3}
+LOSSES["sft"] = {"name": "sft"}
+BY_TURN = {"credit": "turn", "discount": 0.9}
 
 
 @pytest.fixture(scope="module")
@@ -71,15 +73,21 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("architecture", "loss"), CASES)
-def test_packed_gradients_equal_dense_ones(folders, architecture, loss):
+@pytest.mark.parametrize(
+    ("architecture", "loss", "credit"),
+    [(*case, "rollout") for case in CASES]
+    + [("llama", loss, "turn") for loss in SETTINGS if SETTINGS[loss].get("name") != "gspo"],
+)
+def test_packed_gradients_equal_dense_ones(folders, architecture, loss, credit):
+    advantage = BY_TURN if credit == "turn" else {}
     learners = [
-        learner_of(folders, architecture, LOSSES[loss], gradient_checkpointing=on) for on in (False, True)
+        learner_of(folders, architecture, LOSSES[loss], gradient_checkpointing=on, advantage=advantage)
+        for on in (False, True)
     ]
     config = learners[0][1]
     module, other = plain(folders(architecture, 0)), plain(folders(architecture, 1))
 
-    @settings(max_examples=8 if architecture == "llama" else 2)
+    @settings(max_examples=8 if (architecture, credit) == ("llama", "rollout") else 2)
     @given(seed=st.integers(0, 2**32), budget=st.integers(1, 30))
     def check(seed, budget):
         chance = random.Random(f"{architecture} {loss} {seed}")

@@ -40,7 +40,7 @@ def test_only_the_order_of_rewards_counts(rewards):
 def test_a_providers_score_is_kept_and_a_rewards_failure_is_not():
     scores = {"environment": types.Score(0.5), "topic": types.Score(error="No.")}
     rollout = _unscored(types.Rollout([], scores=scores, error="Reward 'topic' failed."), "environment")
-    assert (rollout.own_reward, rollout.error) == (0.5, None)
+    assert (rollout.own_score.value, rollout.error) == (0.5, None)
 
 
 def test_a_rescore_compares_and_changes_nothing(with_jobs, api, browser, run, repaired):

@@ -14,7 +14,14 @@ from webapp.runs.models import Run
 METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE")
 READS = METHODS[:3]
 PARAMETER = re.compile(r"\(\?P<(\w+)>[^)]*\)|<(?:\w+:)?(\w+)>")
-VALUES = {"metric": "reward_mean", "name": "attempt-1", "index": 0, "secret": "none", "url": "nowhere/"}
+VALUES = {
+    "metric": "reward_mean",
+    "name": "attempt-1",
+    "index": 0,
+    "secret": "none",
+    "url": "nowhere/",
+    "claim": "none",
+}
 INNER_RECORDS = {"rescore": "bench.Rescore", "members": "projects.Membership"}
 NO_RECORD = 10**15
 

@@ -9,9 +9,10 @@ from rollouts.environment import EnvironmentSpec
 from trainer.config import RunConfig
 from trainer.preflight.report import Check
 from trainer.preflight.run import preflight
+from webapp.environments.models import Dataset
 from webapp.execution.cores import share_the_machine
 from webapp.execution.secrets import Secrets, redactor_of
-from webapp.execution.sources import tasks_of
+from webapp.execution.sources import tasks_of, training_tasks
 from webapp.execution.termination import unless_terminated
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease
@@ -40,6 +41,10 @@ def _sources(job: Preflight, secrets: Secrets) -> list[Source]:
     for tried, own_secrets in zip(job.environments.all(), secrets, strict=True):
         revision = tried.revision
         spec = EnvironmentSpec.model_validate(revision.spec)
-        tasks, held_out = tasks_of(revision.dataset, spec), tasks_of(revision.eval_dataset, spec)
+        named = Dataset.objects.filter(pk=job.config["loss"].get("dataset"), project=job.project_id).first()
+        tasks, held_out = (
+            training_tasks(named or revision.dataset, spec, job.config),
+            tasks_of(revision.eval_dataset, spec),
+        )
         sources.append(Source(revision.environment.name, spec, tasks, held_out, tried.weight, own_secrets))
     return sources

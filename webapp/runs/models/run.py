@@ -94,6 +94,11 @@ class Run(ProjectRecord, Job):
         return len(self.environments.all()) > 1
 
     @property
+    def has_external_agents(self) -> bool:
+        specs = self.environments.values_list("revision__spec", flat=True)
+        return any(spec["provider"]["kind"] == "external" for spec in specs)
+
+    @property
     def may_evaluate(self) -> bool:
         """True also while a provider has yet to say whether it holds tasks out."""
         return any(each.held_out or not each.dataset_id for each in self.environments.all())
