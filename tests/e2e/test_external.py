@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.waiting import wait_until
 
+OPENAI = openai.OpenAI(api_key="none", base_url="http://unset.invalid", max_retries=0)
 ROWS = [{"text": f"name a colour {number}", "label": "red"} for number in range(6)]
 
 
@@ -52,12 +53,13 @@ def finish(instance, claim, **body):
 
 
 def chat(claim, *later, **options):
-    with openai.OpenAI(base_url=claim["base_url"], api_key=claim["api_key"], max_retries=0) as client:
-        messages = [*claim["messages"], *later]
-        reply = client.chat.completions.create(model=claim["model"], messages=messages, **options)
-        if options.get("stream"):
-            return "".join(each.choices[0].delta.content or "" for each in reply if each.choices)
-        return reply.choices[0].message.content
+    client = OPENAI.with_options(base_url=claim["base_url"], api_key=claim["api_key"])
+    reply = client.chat.completions.create(
+        model=claim["model"], messages=[*claim["messages"], *later], **options
+    )
+    if options.get("stream"):
+        return "".join(each.choices[0].delta.content or "" for each in reply if each.choices)
+    return reply.choices[0].message.content
 
 
 def play_honestly(instance, run, agents=3):
@@ -103,6 +105,10 @@ def dense_gradient_norm(model, rollouts):
 def test_agents_claim_call_and_finish_and_the_gradient_is_the_dense_one(instance, tiny_model):
     held_out = {"eval_dataset": instance.upload(ROWS[:1], "held-out")}
     run = launch(instance, tiny_model, environment=held_out, steps=1, advantage={"credit": "turn"})
+    with pytest.raises(
+        httpx.ReadTimeout
+    ):  # A task that went to this agent would hold the run up for minutes.
+        instance.api.post(f"runs/{run}/claims/", timeout=0.5)
     wait_until(lambda: "Waiting for an agent" in instance.get(f"runs/{run}/")["phase"], 120, "no such phase")
     seen = []
     for claim in claims(instance, run):

@@ -61,7 +61,7 @@ async def test_the_loss_is_transformers_own_and_the_model_learns_the_column(tiny
 async def test_a_conversation_with_tools_trains_under_the_ids_that_a_rollout_would_have(tiny_model, tmp_path):
     shown = sources([{"messages": WITH_A_CALL}], provider=TOOLS)
     run = await train(tiny_model, tmp_path, shown, steps=1, groups_per_step=1, **SFT)
-    (rollout,) = await play([HERMES.replace(",  ", ", "), "done"], size=1, provider=TOOLS)
+    (rollout,) = await play([HERMES.replace(",  ", ", ").replace("\n", ""), "done"], size=1, provider=TOOLS)
     for shown, sampled in zip(calls_of(run), rollout.calls, strict=True):
         assert TOKENIZER.decode(shown.ids) == TOKENIZER.decode(sampled.ids)
         assert (shown.prompt_ids, shown.output_ids, shown.parent) == (
