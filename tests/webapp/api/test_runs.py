@@ -76,6 +76,8 @@ def test_a_rollout_has_whole_prompts_and_any_text(api, store_group):
     assert (record["group"], record["task"], record["advantage"]) == (row.group_id, 1, 1.0)
     assert record["messages"][0]["content"] == "a\0b\ud800"
     assert record["calls"][1] == {
+        "reward": None,
+        "advantage": None,
         "prompt_ids": [1, 2, 3, 4],
         "output_ids": [5, 6],
         "logprobs": [-1.0, -2.0],
