@@ -16,6 +16,7 @@ from rollouts.providers.registry import ProviderConfig
 from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.rewards.config import EnvironmentReward, Judge, PythonReward, RewardConfig
 from rollouts.rewards.python_host import BATCH_ARGUMENTS, ROLLOUT_ARGUMENTS
+from rollouts.sandbox.codebase import ArchiveDigest, Files, is_unset
 from rollouts.sandbox.config import FunctionNode
 from rollouts.schema import Settings
 
@@ -29,6 +30,10 @@ class EnvironmentSpec(Settings):
     """What plays a task."""
     rewards: list[RewardConfig] = Field([], max_length=32, validate_default=True)
     """The components whose weighted sum is a rollout's reward."""
+    files: Files = Field({}, exclude_if=is_unset)
+    """Files that rewards, tools, agents and verifiers can read and import. A `requirements.txt` is installed."""
+    files_archive: ArchiveDigest | None = Field(None, exclude_if=is_unset)
+    """The hash of uploaded folders and binary files, which lie beside `files`. A run file's `files` sets it."""
     hidden_columns: list[str] = []
     """Columns that rewards and verifiers see, and an agent or its tools do not."""
     rollout_timeout: float = Field(1800, gt=0, le=604_800)

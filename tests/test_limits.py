@@ -3,10 +3,12 @@
 import re
 from pathlib import Path
 
+from coppice import files
 from rollouts.chat import json_values
 from rollouts.engines.base import Sampling
 from rollouts.gateway import routes
 from rollouts.prompts import template_host, templates
+from rollouts.sandbox import archives, building, codebase
 from trainer.config import RunConfig
 from trainer.config.run import MAX_ROLLOUTS_IN_FLIGHT
 from trainer.config.sections import EvalSettings, LoraConfig
@@ -69,6 +71,12 @@ def test_the_page_states_the_limits_of_the_code():
         "A template's output": [template_host.MAX_OUTPUT_CHARACTERS],
         "Rendering a template": [template_host.MAX_CPU_SECONDS, template_host.MAX_MEMORY_BYTES],
         "Secrets": [secrets.MAX_SECRETS, secrets.MAX_SECRET_BYTES],
+        "Text `files` in a definition": [codebase.MAX_TEXTS, codebase.MAX_FILES_CHARS],
+        "Uploaded `files`, compressed": [*{table.MAX_BYTES, files.MAX_BYTES}],
+        "Uploaded `files`, unpacked": [*{archives.MAX_UNPACKED_BYTES, files.MAX_UNPACKED_BYTES}],
+        "Uploaded `files`, in number": [*{archives.MAX_FILES, files.MAX_FILES}],
+        "An uploaded file's path": [archives.MAX_DEPTH, archives.MAX_NAME_BYTES],
+        "Installing a project's packages": [building.BUILD_SECONDS],
         **{f"`{name}`": maximum(RunConfig, name) for name in run_settings},
         "Rollouts in flight": [MAX_ROLLOUTS_IN_FLIGHT],
         "`sampling.max_tokens`": maximum(Sampling, "max_tokens"),

@@ -72,7 +72,7 @@ def digest(path: Path) -> str:
         raise FilesError(_explained(error)) from None
 
 
-def name_of(path: str | os.PathLike[str]) -> str:
+def _name_of(path: str | os.PathLike[str]) -> str:
     """Where an item of a list goes: to the same relative path, or under its last part if it lies elsewhere."""
     plain = Path(os.path.normpath(path))
     is_elsewhere = plain.is_absolute() or plain.parts[:1] in (("..",), ("~",))
@@ -86,7 +86,7 @@ def _take_paths(owner: dict[str, Any]) -> list[tuple[str, Path]]:
         path = Path(given).expanduser()
         paths = [("." if path.is_dir() else path.name, path)]
     elif isinstance(given, list | tuple):
-        paths = [(name_of(each), Path(each).expanduser()) for each in given]
+        paths = [(_name_of(each), Path(each).expanduser()) for each in given]
     elif isinstance(given, Mapping):
         paths = [(name, Path(each)) for name, each in given.items() if isinstance(each, os.PathLike)]
         texts = {name: each for name, each in given.items() if not isinstance(each, os.PathLike)}

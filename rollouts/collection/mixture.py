@@ -1,5 +1,6 @@
 """The environments of a run, opened, and the order in which their tasks are drawn."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -7,7 +8,9 @@ from dataclasses import dataclass, field
 from rollouts.chat.format import ChatFormat
 from rollouts.collection.demonstrator import Demonstrator
 from rollouts.collection.group_runner import GroupRunner
+from rollouts.collection.leaks import leak_warnings
 from rollouts.environment import EnvironmentSpec
+from rollouts.environment_files import check_fetched
 from rollouts.errors import CoppiceError
 from rollouts.gateway.server import Gateway
 from rollouts.prompts.tasks import Tasks
@@ -79,6 +82,7 @@ async def open_mixture(
         gateway = await stack.enter_async_context(Gateway())
         members = []
         for source in sources:
+            check_fetched(source.spec)
             resources = Resources(gateway, source.secrets, notify, source.open_desk)
             scorer = await stack.enter_async_context(open_scorer(source.spec.rewards, source.secrets))
             provider = await stack.enter_async_context(source.spec.provider.open(resources))
@@ -96,6 +100,9 @@ async def open_mixture(
                 each.check()
                 for warning in each.warnings():
                     await notify(warning)
+            datasets = [each for each in (tasks, held_out) if each]
+            for warning in await asyncio.to_thread(leak_warnings, source.spec, datasets):
+                await notify(warning)
             members.append(Member(source.name, source.weight, runner, tasks, held_out))
         yield Mixture(members)
 

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from string import Template
 from typing import Any, ClassVar, Literal
 
@@ -16,9 +17,11 @@ from rollouts.policy import Policy, answering_exchange, exchanges_of
 from rollouts.prompts.templates import opening_messages
 from rollouts.providers.agent_ending import stop_reason_of
 from rollouts.providers.base import Provider, ProviderSettings, Resources
-from rollouts.providers.command_settings import TASK_FILE, CommandLine, Files, Variables, Verify
+from rollouts.providers.command_settings import CommandLine, Variables, Verify
 from rollouts.providers.command_verifier import could_not_run
 from rollouts.redaction import Redactor
+from rollouts.sandbox.archives import Contents
+from rollouts.sandbox.codebase import TASK_FILE, ArchiveDigest, Codebase, Files, UsesCodebase, is_unset
 from rollouts.sandbox.config import SandboxSettings
 from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.running import Result
@@ -30,7 +33,7 @@ TRIAL_SECONDS = 10
 WHICH = "import shutil, sys; print(shutil.which(sys.argv[1]) or '')"
 
 
-class CommandConfig(ProviderSettings):
+class CommandConfig(UsesCodebase, ProviderSettings):
     """Your agent program runs its own loop, and calls the model at `OPENAI_BASE_URL`."""
 
     kind: Literal["command"] = "command"
@@ -39,6 +42,8 @@ class CommandConfig(ProviderSettings):
     """The program and its arguments, with no shell. It starts in a folder with `files` and `task.json`."""
     files: Files = {}
     """The agent's files: their text, by relative path. A file that begins with `#!` is executable."""
+    files_archive: ArchiveDigest | None = Field(None, exclude_if=is_unset)
+    """The hash of the agent's uploaded folders and binary files. A run file's `files` sets it."""
     env: Variables = {}
     """Extra environment variables. `${NAME}` stands for a secret, or for a variable such as `OPENAI_BASE_URL`."""
     timeout: float = Field(900, gt=0, le=86_400)
@@ -57,18 +62,27 @@ class CommandConfig(ProviderSettings):
 
     @asynccontextmanager
     async def open(self, resources: Resources) -> AsyncIterator[Provider]:
-        yield Command(self, await open_sandbox(self.sandbox, resources.notify), resources)
+        codebase = self._codebase or Codebase(self.files, self.verify.files if self.verify else {})
+        settings = self.sandbox
+        if codebase.python and not settings.python:
+            settings = settings.model_copy(update={"python": str(codebase.python)})
+        sandbox = await open_sandbox(settings, resources.notify)
+        if codebase.is_project:
+            sandbox = replace(sandbox, import_paths=codebase.import_paths())
+        yield Command(self, codebase, sandbox, resources)
 
 
 class Command(Provider):
-    def __init__(self, config: CommandConfig, sandbox: Sandbox, resources: Resources) -> None:
-        self._config, self._sandbox = config, sandbox
+    def __init__(
+        self, config: CommandConfig, codebase: Codebase, sandbox: Sandbox, resources: Resources
+    ) -> None:
+        self._config, self._codebase, self._sandbox = config, codebase, sandbox
         self._gateway, self._secrets = resources.gateway, resources.secrets
         self._redact = Redactor(resources.secrets)
 
     async def play(self, task: Task, policy: Policy) -> Outcome:
-        config = self._config
-        async with self._sandbox.workspace({**config.files, TASK_FILE: json.dumps(task.row)}) as workspace:
+        config, files = self._config, {**self._codebase.public, TASK_FILE: json.dumps(task.row)}
+        async with self._sandbox.workspace(files) as workspace:
             async with self._gateway.access(policy) as access:
                 agent = await workspace.run(
                     config.command,
@@ -91,18 +105,18 @@ class Command(Provider):
 
     async def check(self) -> str:
         config, verify = self._config, self._config.verify
-        found = [f"The agent is {await self._locate(config.command[0], config.files)}."]
+        found = [f"The agent is {await self._locate(config.command[0], self._codebase.public)}."]
         if verify:
             found.append(
-                f"The verifier is {await self._locate(verify.command[0], config.files | verify.files)}."
+                f"The verifier is {await self._locate(verify.command[0], self._codebase.everything)}."
             )
-            async with self._sandbox.workspace(config.files) as workspace:
+            async with self._sandbox.workspace(self._codebase.public) as workspace:
                 # With no task and no work it may well fail, but it must be able to run.
                 await self._verify(verify, workspace, Task(0, {}, []), min(verify.timeout, TRIAL_SECONDS))
         return " ".join([f"The sandbox starts, {self._sandbox.describe()}.", *found])
 
     async def _verify(self, verify: Verify, workspace: Workspace, task: Task, timeout: float) -> Result:
-        workspace.write({**verify.files, TASK_FILE: json.dumps(task.row | task.hidden)})
+        await workspace.write({**self._codebase.private, TASK_FILE: json.dumps(task.row | task.hidden)})
         variables = self._variables({"COPPICE_SEED": str(task.seed)})
         verdict = await workspace.run(verify.command, timeout=timeout, variables=variables)
         if could_not_run(verify.command, verdict):
@@ -124,7 +138,7 @@ class Command(Provider):
             f"The verifier's last line of output is not a number.\n{self._log(verdict)}"
         )
 
-    async def _locate(self, program: str, files: Mapping[str, str]) -> str:
+    async def _locate(self, program: str, files: Contents) -> str:
         async with self._sandbox.workspace(files) as workspace:
             lookup = [str(self._sandbox.interpreter.executable), "-I", "-c", WHICH, program]
             result = await workspace.run(lookup, timeout=60, variables=self._variables({}))

@@ -1,15 +1,12 @@
 """The parts of the `command` provider's settings."""
 
 import re
-from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from rollouts.sandbox.codebase import ArchiveDigest, Files, is_unset
 from rollouts.schema import Settings
-
-TASK_FILE = "task.json"
-MAX_FILES_CHARS = 8 * 2**20
 
 
 def _is_plain(text: str) -> bool:
@@ -22,20 +19,6 @@ def _runnable(command: list[str]) -> list[str]:
     return command
 
 
-def _inside_the_folder(files: dict[str, str]) -> dict[str, str]:
-    for name in files:
-        parts = name.split("/")
-        if not _is_plain(name) or any(part in ("", ".", "..") or len(part.encode()) > 255 for part in parts):
-            raise ValueError(f"{name!r} is not a file's name inside the folder, such as 'src/main.py'.")
-        if parts[0] == TASK_FILE:
-            raise ValueError(f"'{TASK_FILE}' is written for each task. Choose another name.")
-        if clash := next((str(each) for each in PurePosixPath(name).parents if str(each) in files), None):
-            raise ValueError(f"'{clash}' cannot be both a file and a folder.")
-    if sum(map(len, files.values())) > MAX_FILES_CHARS:
-        raise ValueError(f"The files are over {MAX_FILES_CHARS >> 20} MiB. Put large ones in sandbox.mounts.")
-    return files
-
-
 def _variables(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -46,7 +29,6 @@ def _variables(variables: dict[str, str]) -> dict[str, str]:
 
 
 CommandLine = Annotated[list[str], Field(min_length=1, max_length=1000), AfterValidator(_runnable)]
-Files = Annotated[dict[str, str], Field(max_length=1000), AfterValidator(_inside_the_folder)]
 Variables = Annotated[dict[str, str], Field(max_length=1000), AfterValidator(_variables)]
 
 
@@ -57,6 +39,8 @@ class Verify(Settings):
     """The program and its arguments. Its `task.json` has the hidden columns too."""
     files: Files = {}
     """The verifier's files, by relative path. The agent never sees them, and they overwrite any that it left."""
+    files_archive: ArchiveDigest | None = Field(None, exclude_if=is_unset)
+    """The hash of the verifier's uploaded folders and binary files. A run file's `files` sets it."""
     score: Literal["exit_status", "last_line"] = "exit_status"
     """Exit status 0 scores 1, or the number on the last line. 126 and 127 give no score, and any other scores 0."""
     timeout: float = Field(120, gt=0, le=86_400)

@@ -14,13 +14,14 @@ from rollouts.policy import Policy
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.tool_loop import ToolResult, converse
 from rollouts.redaction import shortened
+from rollouts.sandbox.codebase import UsesCodebase
 from rollouts.sandbox.config import Exposure, Limits, PythonCode, SandboxSettings, public_definitions
 from rollouts.sandbox.isolation import open_sandbox
 from rollouts.sandbox.program import Program
 from rollouts.types import Outcome, Task, ToolCall
 
 
-class ToolsConfig(Limits, ProviderSettings):
+class ToolsConfig(UsesCodebase, Limits, ProviderSettings):
     """Multi-turn tool use: the model calls Python tools until it replies without a tool call."""
 
     kind: Literal["tools"] = "tools"
@@ -61,13 +62,15 @@ class ToolsConfig(Limits, ProviderSettings):
     @asynccontextmanager
     async def open(self, resources: Resources) -> AsyncIterator[Provider]:
         options = {"class_name": self.tool_class(), "functions": list(public_definitions(self.code))}
-        sandbox = None
+        sandbox, codebase = None, self._codebase
         if self.isolation:
             mounts = [*self.isolation.mounts, str(Path(__file__).parents[1])]  # The host is in our package.
-            settings = SandboxSettings(mounts=mounts, network=self.isolation.network)
+            python = str(codebase.python) if codebase and codebase.python else None
+            settings = SandboxSettings(mounts=mounts, network=self.isolation.network, python=python)
             sandbox = await open_sandbox(settings, resources.notify)
+        host, secrets = "rollouts.providers.tool_host", resources.secrets
         async with Program(
-            "The tools", "rollouts.providers.tool_host", self.code, options, self, resources.secrets, sandbox
+            "The tools", host, self.code, options, self, secrets, sandbox, codebase
         ) as program:
             yield Tools(self, program)
 

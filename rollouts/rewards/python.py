@@ -10,11 +10,16 @@ from typing import Any
 from rollouts.errors import InfrastructureError
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import Component, PythonReward
+from rollouts.sandbox.codebase import UsesCodebase
 from rollouts.sandbox.program import Program
 from rollouts.types import Rollout, Score
 
 # Imported before the pool forks, so that no call pays for it.
 BUILTIN_IMPORTS = {"math": "import rollouts.rewards.math_answers", "json_schema": "import jsonschema"}
+
+
+class RewardWithFiles(UsesCodebase, PythonReward):
+    """What a job makes of a Python reward whose environment has files."""
 
 
 @asynccontextmanager
@@ -31,9 +36,9 @@ async def open_function(
         code = f"from rollouts.rewards.builtin import {config.kind}\n{BUILTIN_IMPORTS.get(config.kind, '')}"
         function, keywords = config.kind, config.model_dump(exclude=set(Component.model_fields))
     options = {"function": function, "keywords": keywords, "printed_to": printed_to and str(printed_to)}
-    async with Program(
-        f"Reward '{config.label}'", "rollouts.rewards.python_host", code, options, config, secrets
-    ) as program:
+    label, host = f"Reward '{config.label}'", "rollouts.rewards.python_host"
+    codebase = config._codebase if isinstance(config, RewardWithFiles) else None
+    async with Program(label, host, code, options, config, secrets, codebase=codebase) as program:
         yield FunctionReward(program, config.concurrency)
 
 

@@ -44,7 +44,10 @@ def read_only_view(interpreter: Interpreter, mounts: Sequence[Path]) -> list[str
         if not wanted.intersection(link.parents):
             arguments += [*_parents(link), "--symlink", link.resolve(), link]
     for hidden in _service_home_within(shown):
-        arguments += ["--tmpfs", hidden, "--remount-ro", hidden]
+        arguments += ["--tmpfs", hidden]
+        for built in (each for each in interpreter.folders if each.is_relative_to(hidden)):
+            arguments += [*_parents(built), "--ro-bind", built, built]
+        arguments += ["--remount-ro", hidden]
     launcher = Path(__file__).with_name(LAUNCHER.name)
     return [str(each) for each in (*arguments, *_parents(LAUNCHER), "--ro-bind", launcher, LAUNCHER)]
 
@@ -66,7 +69,7 @@ def checked_mount(mount: str) -> Path:
         path.is_relative_to(own) or own.is_relative_to(path) for own in OWN
     ):
         raise CoppiceError(f"The mount '{mount}' would cover the sandbox's own folders. Name a narrower one.")
-    if path.resolve().is_relative_to(_service_home()):
+    if path.resolve().is_relative_to(service_home()):
         raise CoppiceError(f"The mount '{mount}' lies in COPPICE_HOME, which no sandbox may see.")
     return path
 
@@ -77,12 +80,12 @@ def _parents(path: Path) -> Iterator[object]:
         yield from ("--dir", parent)
 
 
-def _service_home() -> Path:
+def service_home() -> Path:
     return Path(os.environ.get("COPPICE_HOME") or "~/.coppice").expanduser().resolve()
 
 
 def _service_home_within(shown: Sequence[Path]) -> list[Path]:
-    home = _service_home()
+    home = service_home()
     if not home.is_dir():
         return []
     return [path / home.relative_to(path.resolve()) for path in shown if home.is_relative_to(path.resolve())]

@@ -54,7 +54,7 @@ class SandboxSettings(Exposure):
     """What a sandboxed command may reach and use."""
 
     python: HostPath | None = None
-    """The interpreter that `python` runs, with its packages and programs. By default, the service's own."""
+    """What `python` runs, with its packages and programs. By default, the project's interpreter or the service's."""
     memory_mb: int = Field(2048, ge=16, le=2**24)
     """Memory that all of its processes may hold together, in MiB."""
     max_processes: int = Field(512, ge=1, le=100_000)

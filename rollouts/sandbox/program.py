@@ -19,9 +19,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollouts.errors import CoppiceError, InfrastructureError
+from rollouts.sandbox.archives import Contents
+from rollouts.sandbox.codebase import Codebase
 from rollouts.sandbox.config import Limits
+from rollouts.sandbox.folders import unpack_files
 from rollouts.sandbox.workspace import Sandbox
 
+SERVER = Path(__file__).with_name("server.py")
+FILES = "files"
 MAX_MESSAGE_BYTES = 64 * 2**20
 LOAD_SECONDS = 120
 MAX_ISOLATED_PROCESSES = 8192
@@ -103,6 +108,7 @@ class Program:
     """A user's code, loaded beside the class `Host(module, **options)` of the module named by `host`.
 
     Without `host`, the code defines that class itself. With `sandbox`, all its processes share one workspace.
+    With `codebase`, they share one copy of its files, which is read-only so that no rollout changes another's.
     """
 
     description: Any
@@ -117,9 +123,21 @@ class Program:
         limits: Limits,
         secrets: Mapping[str, str],
         sandbox: Sandbox | None = None,
+        codebase: Codebase | None = None,
     ) -> None:
         self._label, self._limits, self._secrets = label, limits, secrets
         self._setup = {"host": host, "code": code, "options": options, "memory_mb": limits.memory_mb}
+        self._files: Contents = {}
+        self._python = codebase.python if codebase else None
+        if codebase and codebase.everything:
+            self._files = {f"{FILES}/{name}": content for name, content in codebase.everything.items()}
+            self._setup["files"] = {
+                "folder": FILES,
+                "import_paths": codebase.import_paths(),
+                "is_project": codebase.is_project,
+            }
+        if self._python or sandbox:  # Our package may not be installed there.
+            self._setup["package"] = str(SERVER.parents[1])
         self._sandbox, self._isolated = sandbox, bool(sandbox and sandbox.isolation)
         self._idle: list[Process] = []
         self._forking = asyncio.Lock()
@@ -193,20 +211,31 @@ class Program:
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="coppice-code-", ignore_cleanup_errors=True)
         )
+        try:
+            await unpack_files(Path(folder), self._files, None, read_only=True)
+        except OSError as error:
+            raise CoppiceError(f"{self._label} could not be given its files: {error.strerror}.") from None
+        command = [sys.executable, "-u", "-m", "rollouts.sandbox.server"]
+        variables = scrubbed_environment(folder)
+        if self._python:
+            command = [str(self._python), "-u", str(SERVER)]
+            variables["PATH"] = os.pathsep.join([str(self._python.parent), variables.get("PATH", os.defpath)])
+            variables.pop("PYTHONPATH", None)
         server = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-u", "-m", "rollouts.sandbox.server", str(control)),
+            *(*command, str(control)),
             pass_fds=[control],
             stdin=asyncio.subprocess.DEVNULL,
             cwd=folder,
-            env={**self._secrets, **scrubbed_environment(folder)},
+            env={**self._secrets, **variables},
         )
         stack.push_async_callback(_stop, server)
 
     async def _start_in(self, sandbox: Sandbox, stack: contextlib.AsyncExitStack, control: int) -> None:
         # Each fork has a memory limit of its own. One over all of them would end every rollout at once.
         shared = replace(sandbox, memory_mb=None, max_processes=MAX_ISOLATED_PROCESSES)
-        files = {"coppice_server.py": Path(__file__).with_name("server.py").read_text()}
+        files = {"coppice_server.py": SERVER.read_text()}
         workspace = await stack.enter_async_context(shared.workspace(files))
+        await workspace.write(self._files, read_only=True)
         command = ["python", "coppice_server.py", str(control)]
         await stack.enter_async_context(workspace.serve(command, self._secrets, [control]))
 

@@ -26,7 +26,8 @@ from types import ModuleType
 from typing import Any
 
 USER_FILE = "<your code>"
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG, PR_CAPBSET_DROP = 1, 24
+CAPABILITY_VERSION, CAP_DAC_OVERRIDE = 0x20080522, 1
 FORKS = ".forks"
 MAX_ERROR_CHARS = 2000
 
@@ -79,9 +80,10 @@ def main() -> None:
 
     def load() -> Any:
         nonlocal host
-        module = load_module(setup["code"])
-        home = importlib.import_module(setup["host"]) if setup["host"] else module
-        host = home.Host(module, **setup["options"])
+        home = _import_host(setup["host"], setup.get("package")) if setup["host"] else None
+        path = _enter_files(**setup["files"]) if "files" in setup else None
+        module = load_module(setup["code"], path)
+        host = (home or module).Host(module, **setup["options"])
         return host.describe()
 
     channel.answer(load)
@@ -96,6 +98,44 @@ def main() -> None:
             finally:
                 os._exit(0)
         os.close(descriptors[0])
+
+
+def _import_host(name: str, package: str | None) -> ModuleType:
+    """From the folder `package`, if given, without our `__init__`, which needs what a user's interpreter lacks."""
+    if package is None:
+        return importlib.import_module(name)
+    if Path(sys.path[0]).is_relative_to(package):  # This script's folder.
+        del sys.path[0]
+    sys.modules["rollouts"] = ModuleType("rollouts")
+    sys.modules["rollouts"].__path__ = [package]
+    host = importlib.import_module(name)
+    for ours in [each for each in sys.modules if each.partition(".")[0] == "rollouts"]:
+        del sys.modules[ours]  # The user may have a package of that name.
+    return host
+
+
+def _enter_files(folder: str, import_paths: list[str], is_project: bool) -> Path:
+    """Returns the path that the user's code takes for its own, so that it finds the files beside it."""
+    os.chdir(folder)
+    paths = [str(Path.cwd() / each) for each in import_paths]
+    if is_project:
+        sys.path[:0] = paths
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
+        _respect_permissions()
+    else:
+        sys.path += paths
+    return Path.cwd() / "user_code.py"
+
+
+def _respect_permissions() -> None:
+    """Root would write to read-only files, so one reply's `DROP TABLE` could change every later reward."""
+    if sys.platform == "linux" and os.geteuid() == 0:
+        libc, header = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)
+        libc.prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)
+        if libc.capget(header, sets := (ctypes.c_uint32 * 6)()) == 0:
+            for kind in range(3):  # Effective, permitted and inheritable.
+                sets[kind] &= ~(1 << CAP_DAC_OVERRIDE)
+            libc.capset(header, sets)
 
 
 def _serve(host: Any, connection: socket.socket, *, isolated: bool) -> None:
@@ -154,8 +194,10 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}{''.join(places)}"
 
 
-def load_module(code: str) -> ModuleType:
+def load_module(code: str, path: Path | None = None) -> ModuleType:
     module = sys.modules["user_code"] = ModuleType("user_code")
+    if path:
+        module.__file__ = str(path)
     linecache.cache[USER_FILE] = (len(code), None, code.splitlines(keepends=True), USER_FILE)
     exec(compile(code, USER_FILE, "exec", dont_inherit=True), module.__dict__)
     return module

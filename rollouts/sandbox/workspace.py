@@ -16,7 +16,8 @@ from types import MappingProxyType
 
 from rollouts.errors import InfrastructureError
 from rollouts.sandbox import bubblewrap, launcher
-from rollouts.sandbox.folders import make_folder, private_folder, write_files
+from rollouts.sandbox.archives import Contents
+from rollouts.sandbox.folders import make_folder, private_folder, unpack_files, write_files
 from rollouts.sandbox.interpreter import Interpreter
 from rollouts.sandbox.running import MAX_OUTPUT_BYTES, Result, Running, launch
 
@@ -43,13 +44,15 @@ class Sandbox:
     memory_mb: int | None = None
     max_processes: int | None = None
     max_file_mb: int = 1024
+    import_paths: Sequence[str] = ()
+    """Folders within the working one, for `PYTHONPATH`."""
 
     @contextlib.asynccontextmanager
-    async def workspace(self, files: Mapping[str, str] = NOTHING) -> AsyncIterator["Workspace"]:
+    async def workspace(self, files: Contents = NOTHING) -> AsyncIterator["Workspace"]:
         """A fresh folder with these files, which is removed when the block ends."""
         async with private_folder() as root:
             workspace = Workspace(self, root)
-            workspace.write(files)
+            await workspace.write(files)
             yield workspace
 
     @property
@@ -68,10 +71,11 @@ class Workspace:
         self._owner = sandbox.isolation.user if sandbox.isolation else None
         self._commands = 0
 
-    def write(self, files: Mapping[str, str]) -> None:
+    async def write(self, files: Contents, *, read_only: bool = False) -> None:
         """Adds files by relative name, in place of whatever an earlier command left under those names."""
         with _folder_faults():
-            write_files(make_folder(self._root / "work", self._owner), files, self._owner)
+            folder = make_folder(self._root / "work", self._owner)
+            await unpack_files(folder, files, self._owner, read_only=read_only)
 
     async def run(
         self,
@@ -110,7 +114,9 @@ class Workspace:
             work, scratch, script = bubblewrap.WORK, bubblewrap.SCRATCH, bubblewrap.LAUNCHER
             gateway = gateway and bubblewrap.GATEWAY
         paths = {name: str(scratch / name) for name in attachments}
-        complete = {**self._base_variables(scratch), **variables, **paths}
+        imports = os.pathsep.join(str(work / each) for each in sandbox.import_paths)
+        complete = self._base_variables(scratch) | ({"PYTHONPATH": imports} if imports else {})
+        complete |= {**variables, **paths}
         complete["PATH"] += f"{os.pathsep}{scratch / 'bin'}"
         plan = {
             "command": list(command),

@@ -45,9 +45,12 @@ def python_reward(code, **settings):
     return {"kind": "python", "code": code, **settings}
 
 
-async def play(replies, *, row=None, size=None, sampler=None, secrets=None, notices=None, **spec):
+async def play(
+    replies, *, row=None, size=None, sampler=None, secrets=None, notices=None, prepare=None, **spec
+):
     """The rollouts of one group, played and scored. By default there is one for each reply."""
     spec = parse(EnvironmentSpec, {"prompt": {"user": "hello"}, **spec})
+    spec = prepare(spec) if prepare else spec
     tasks = Tasks("tasks", [row or {}], spec)
 
     async def notify(notice):

@@ -1,10 +1,11 @@
 """Sends a large file in constant memory."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
 
+from asgiref.sync import sync_to_async
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 from rest_framework.negotiation import DefaultContentNegotiation
@@ -25,6 +26,13 @@ async def _chunks(path: Path) -> AsyncIterator[bytes]:
     with await asyncio.to_thread(path.open, "rb") as file:
         while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
             yield chunk
+
+
+async def one_by_one(chunks: Iterator[AnyStr]) -> AsyncIterator[AnyStr]:
+    """Under ASGI, Django reads a plain iterator to its end before it sends the first byte."""
+    take = sync_to_async(lambda: next(chunks, None))
+    while (chunk := await take()) is not None:
+        yield chunk
 
 
 class AnyAccept(DefaultContentNegotiation):

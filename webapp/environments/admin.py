@@ -42,6 +42,20 @@ class RevisionAdmin(EvidenceAdmin):
     search_fields = ["environment__name", "spec"]
 
 
+@admin.register(models.FileArchive)
+class FileArchiveAdmin(EvidenceAdmin):
+    list_display = ["__str__", "size", "project", "created_by", "created_at"]
+    list_filter = ["project", "created_at"]
+    search_fields = ["digest", "files"]
+
+
+@admin.register(models.ArchivePart)
+class ArchivePartAdmin(EvidenceAdmin):
+    hidden = ("content",)
+    list_display = ["__str__", "archive"]
+    search_fields = ["archive__digest"]
+
+
 @admin.register(models.Secret)
 class SecretAdmin(EvidenceAdmin):
     hidden = ("sealed",)

@@ -1,24 +1,33 @@
 from dataclasses import replace
 from typing import Any
 
+import django_filters
 from django.db import transaction
+from django.db.models import QuerySet
+from django.http import StreamingHttpResponse
+from django.utils.http import content_disposition_header
+from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import mixins
+from rest_framework.decorators import action
 from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from rollouts.errors import InvalidInput
-from webapp.api.filters import ProjectRecordFilters
+from webapp.api.downloads import AnyAccept, one_by_one
+from webapp.api.filters import ProjectRecordFilters, WholeNumber
 from webapp.api.generics import ListWithin
 from webapp.api.serializers import validated
 from webapp.environments import serializers, services
+from webapp.environments.archives import parts_of, store_archive
 from webapp.environments.duplicates import Duplicates, check_data
 from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.models import (
     ConnectionTest,
     Dataset,
     Environment,
+    FileArchive,
     HubImport,
     PromptPreview,
     Revision,
@@ -27,6 +36,7 @@ from webapp.environments.models import (
 from webapp.environments.subsets import copy_without, split_dataset
 from webapp.launching.previews import start_preview
 from webapp.projects.api_base import Records
+from webapp.projects.services import usual_project
 
 
 class Datasets(mixins.ListModelMixin, Records):
@@ -50,6 +60,46 @@ class Rows(ListWithin):
     queryset = Task.objects.all()
     serializer_class = serializers.RowSerializer
     parent, parent_lookup, ordering = Dataset, "dataset", ["index"]
+
+
+class FileArchiveFilters(django_filters.FilterSet):
+    project = WholeNumber()
+    digest = django_filters.CharFilter(
+        method="having_digest", help_text="Without `project`, it is looked for where an upload would go."
+    )
+
+    def having_digest(self, archives: QuerySet[Any], _: str, digest: str) -> QuerySet[Any]:
+        project = self.form.cleaned_data.get("project")
+        return archives.filter(digest=digest, project=project or usual_project(self.request.user))
+
+
+class FileArchives(mixins.ListModelMixin, Records):
+    """Folders and files, which an environment names by `digest` in a `files_archive`. They never change."""
+
+    queryset = FileArchive.objects.all()
+    serializer_class = serializers.FileArchiveSerializer
+    filterset_class = FileArchiveFilters
+    parser_classes = [MultiPartParser]
+
+    @extend_schema(
+        request=serializers.ArchiveUploadSerializer,
+        responses=dict.fromkeys((200, 201), serializers.FileArchiveSerializer),
+    )
+    def create(self, request: Request) -> Response:
+        """Answers 200 if the project has these files already. It needs the permission to write code."""
+        archive, is_new = store_archive(**self.body(serializers.ArchiveUploadSerializer), user=self.user)
+        return Response(serializers.FileArchiveSerializer(archive).data, 201 if is_new else 200)
+
+    @extend_schema(responses={(200, "application/zip"): OpenApiTypes.BINARY})
+    @action(["GET"], detail=True, content_negotiation_class=AnyAccept)
+    def download(self, request: Request, pk: int) -> StreamingHttpResponse:
+        """The zip archive as it was uploaded."""
+        archive = self.get_object()
+        disposition = content_disposition_header(True, f"files-{archive.digest[:12]}.zip")
+        headers = {"Content-Length": archive.size, "Content-Disposition": disposition}
+        return StreamingHttpResponse(
+            one_by_one(parts_of(archive)), content_type="application/zip", headers=headers
+        )
 
 
 class Environments(mixins.ListModelMixin, Records):

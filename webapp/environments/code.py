@@ -26,6 +26,9 @@ OTHER_TASKS = "Giving other tasks to somebody's code"
 def check_environment(new: Mapping[str, Any], old: Mapping[str, Any] | None, user: User) -> None:
     """Each has a revision's `spec`, `dataset` and `eval_dataset`. What is left as it was is free."""
     found = dict(_new_rewards(new["spec"]["rewards"], old["spec"]["rewards"] if old else []))
+    for name in ("files", "files_archive"):
+        if new["spec"].get(name) != (old["spec"].get(name) if old else None):
+            found[name] = "Changing an environment's files"
     has_own_provider = new["spec"]["provider"]["kind"] not in FREE_PROVIDERS
     if has_own_provider:
         found |= _changes_of_provider(new, old)
@@ -52,8 +55,8 @@ def _changes_of_provider(new: Mapping[str, Any], old: Mapping[str, Any] | None) 
     if old is None or old["spec"]["provider"]["kind"] != provider["kind"]:
         yield "provider.kind", f"Choosing {what}"
         return
-    for name, value in provider.items():
-        if value != old["spec"]["provider"].get(name):
+    for name in dict.fromkeys([*provider, "files_archive"]):  # That one is absent when it is unset.
+        if provider.get(name) != old["spec"]["provider"].get(name):
             yield f"provider.{name}", f"A setting of {what}"
     if new["spec"]["prompt"] != old["spec"]["prompt"]:  # An agent does as it is told.
         yield "prompt", f"Giving another prompt to {what}"

@@ -103,6 +103,7 @@ class EnvironmentForm(SchemaForm):
             starters=starters_for(chosen),
         )
         self.prompt, self.provider, self.rewards = self.take("prompt", "provider", "rewards")
+        self.files = self.take("files", "files_archive")
         cast(Repeated, self.rewards).add = "Add a reward"
 
     @property

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 from django.db import models
 
-from webapp.accounts.models import ProjectRecord, User
+from webapp.accounts.models import Project, ProjectRecord, User
 from webapp.environments.encryption import decrypt
 from webapp.fields import ExactJSONField, SafeTextField
 from webapp.jobs.models import LOGS_KEPT, ShortJob
@@ -106,6 +106,37 @@ class Revision(models.Model):
 
     def __str__(self) -> str:
         return f"{self.environment.name}, revision {self.number}"
+
+
+class FileArchive(models.Model):
+    """Folders and files that revisions name by their hash. It never changes."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="file_archives", db_index=False)
+    digest = models.CharField(max_length=64, help_text="A hash of the files' names and contents.")
+    files = ExactJSONField(help_text="Each one's name and size.")
+    size = models.PositiveBigIntegerField(help_text="Of the zip archive, in bytes.")
+    created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["project", "digest"], name="one_archive_per_digest")]
+
+    def __str__(self) -> str:
+        return f"Files {self.digest[:12]}"
+
+
+class ArchivePart(models.Model):
+    """A stretch of an archive's bytes, so that neither side of a query holds all of them."""
+
+    archive = models.ForeignKey(FileArchive, models.CASCADE, related_name="parts", db_index=False)
+    index = models.PositiveIntegerField()
+    content = models.BinaryField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["archive", "index"], name="one_part_per_index")]
+
+    def __str__(self) -> str:
+        return f"Part {self.index} of file archive {self.archive_id}"
 
 
 class ConnectionTest(ProjectRecord, ShortJob):

@@ -8,7 +8,15 @@ from webapp.accounts.models import Project
 from webapp.api.schema import settings_schemas
 from webapp.api.serializers import JOB_FIELDS, Body, json_field, name_field, number_field
 from webapp.environments.duplicates import Duplicates
-from webapp.environments.models import ConnectionTest, Dataset, Environment, HubImport, PromptPreview, Task
+from webapp.environments.models import (
+    ConnectionTest,
+    Dataset,
+    Environment,
+    FileArchive,
+    HubImport,
+    PromptPreview,
+    Task,
+)
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.projects.api_base import id_field
 from webapp.tables import MAX_ROWS
@@ -50,6 +58,19 @@ class DatasetSerializer(serializers.ModelSerializer[Dataset]):
             "created_by",
             "created_at",
         ]
+
+
+class ArchiveUploadSerializer(Body):
+    file = serializers.FileField(help_text="A zip archive of plain files.")
+    project = id_field(Project.objects.all(), required=False, allow_null=True)
+
+
+class FileArchiveSerializer(serializers.ModelSerializer[FileArchive]):
+    files = json_field(_array(_object(name={"type": "string"}, size=INTEGER)))
+
+    class Meta:
+        model = FileArchive
+        fields = ["id", "project", "digest", "size", "files", "created_by", "created_at"]
 
 
 class RowSerializer(serializers.ModelSerializer[Task]):

@@ -12,6 +12,7 @@ from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.schema import parse
 from rollouts.types import Row
 from webapp.accounts.models import Project, User
+from webapp.environments.archives import check_archives
 from webapp.environments.code import check_environment
 from webapp.environments.encryption import encrypt
 from webapp.environments.fingerprints import asked_columns, fingerprints
@@ -94,10 +95,11 @@ class Draft:
                 raise InvalidInput({name: f"Dataset '{table.name}' belongs to another project."})
             if table:
                 parsed.check_columns(table.columns, table.name)
-        content = {**datasets, "spec": parsed.model_dump(mode="json")}
+        content: dict[str, Any] = {**datasets, "spec": parsed.model_dump(mode="json")}
         check_environment(
             content, {name: getattr(current, name) for name in content} if current else None, user
         )
+        check_archives(content["spec"], project_id)
         # A variable such as PYTHONPATH decides what a program runs.
         variables = {f"secrets.{name}": "A secret" for name in checked_secrets(self.secrets)}
         require_code_permission(user, variables)

@@ -29,6 +29,7 @@ api = [
         {
             "datasets": rest.Datasets,
             "environments": rest.Environments,
+            "file-archives": rest.FileArchives,
             "connection-tests": rest.ConnectionTests,
             "hub-imports": rest.HubImports,
             "prompt-previews": rest.PromptPreviews,

@@ -2,16 +2,28 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from django.conf import settings
+from django.utils import timezone
 
 from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
+from rollouts.environment_files import with_files
 from rollouts.prompts.demonstrations import for_demonstrations
 from rollouts.prompts.tasks import Tasks
+from rollouts.redaction import Redactor
+from rollouts.sandbox.building import BUILD_SECONDS, built_python
+from rollouts.sandbox.requirements import Requirements
 from webapp.claims.desk import open_desk
+from webapp.environments.archives import fetch_archive
 from webapp.environments.models import Dataset
 from webapp.jobs.lease import Lease
 from webapp.runs.models import Run
+
+KEPT_BACK_SECONDS = 40
+"""Of a job's deadline, so that a build which takes too long says so itself."""
 
 
 def tasks_of(dataset: Dataset | None, spec: EnvironmentSpec) -> Tasks | None:
@@ -25,10 +37,38 @@ def training_tasks(dataset: Dataset | None, spec: EnvironmentSpec, config: Mappi
     return tasks_of(dataset, for_demonstrations(spec, dataset.columns) if dataset and is_named else spec)
 
 
-def sources_of(run: Run, secrets: Sequence[Mapping[str, str]]) -> list[Source]:
-    sources = []
+def runnable_spec(
+    stored: Mapping[str, Any], project_id: int, secrets: Mapping[str, str], lease: Lease[Any]
+) -> EnvironmentSpec:
+    """With its files fetched and its interpreter built, of which the job's phase tells meanwhile."""
+
+    def build(requirements: Requirements) -> Path:
+        cache, redact = Path(settings.COPPICE_HOME, "interpreters", str(project_id)), Redactor(secrets)
+        seconds = min(BUILD_SECONDS, round(seconds_left(lease) - KEPT_BACK_SECONDS))
+        return built_python(
+            requirements, cache, secrets, lambda text: lease.update(phase=redact(text)), seconds
+        )
+
+    return with_files(
+        EnvironmentSpec.model_validate(stored), functools.partial(fetch_archive, project_id), build
+    )
+
+
+def seconds_left(lease: Lease[Any]) -> float:
+    """Until the supervisor ends this attempt. A day, if the job has no deadline."""
+    if not (limit := lease.model.deadline_seconds):
+        return 86_400
+    began = lease.model._default_manager.values_list("attempt_started_at", flat=True).get(pk=lease.job_id)
+    return limit - (timezone.now() - began).total_seconds()
+
+
+def sources_of(
+    run: Run, secrets: Sequence[Mapping[str, str]], lease: Lease[Any] | None = None
+) -> list[Source]:
+    """`lease` is that of the job which asks, if that is not the run's own attempt."""
+    sources, lease = [], lease or Lease(Run, run.pk, run.attempt)
     for pinned, own_secrets in zip(run.environments.all(), secrets, strict=True):
-        spec = EnvironmentSpec.model_validate(pinned.revision.spec)
+        spec = runnable_spec(pinned.revision.spec, run.project_id, own_secrets, lease)
         held_out = tasks_of(pinned.held_out, spec)
         # An evaluation has no use for the training rows.
         tasks = (

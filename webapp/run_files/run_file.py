@@ -12,6 +12,7 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.schema import Settings, parse
 from trainer.config import EvaluationConfig, RunConfig
+from webapp.run_files.files import paths_set_aside
 from webapp.run_files.references import beside, inline_files, secret_value
 from webapp.run_files.secrets import checked_secrets
 from webapp.run_files.yaml_file import read_yaml
@@ -66,6 +67,7 @@ class NewEnvironment:
     datasets: dict[str, Path | int]
     """`dataset` and `eval_dataset`, where it has them."""
     spec: dict[str, Any]
+    """Its `files` may hold paths, which `coppice.files.uploaded` replaces."""
     secrets: dict[str, str | None] = dataclasses.field(repr=False)
 
 
@@ -143,10 +145,11 @@ def _environment(given: Any, place: str, default_name: str, folder: Path) -> New
 
 
 def _defined(given: dict[str, Any], default_name: str, folder: Path) -> NewEnvironment:
-    inline_files(given.get("provider"), "provider", folder)
-    for index, reward in enumerate(given["rewards"] if isinstance(given.get("rewards"), list) else []):
-        inline_files(reward, f"rewards.{index}", folder)
-    parsed = parse(InlineEnvironment, given)
+    with paths_set_aside(given, folder):
+        inline_files(given.get("provider"), "provider", folder)
+        for index, reward in enumerate(given["rewards"] if isinstance(given.get("rewards"), list) else []):
+            inline_files(reward, f"rewards.{index}", folder)
+        parsed = parse(InlineEnvironment, given)
     if parsed.dataset is None and not parsed.provider.has_tasks:
         problem = f"This is required, since provider '{parsed.provider.kind}' has no tasks of its own here."
         raise InvalidInput({"dataset": problem})

@@ -3,14 +3,14 @@
 import csv
 import io
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.db.models import Prefetch
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
+from webapp.api.downloads import one_by_one
 from webapp.fields import storable
 from webapp.trajectories import serializers
 from webapp.trajectories.groups import FIRST_CALLS
@@ -27,16 +27,7 @@ def export_response(search: Search, name: str, file_format: str, *, calls: bool)
     first = search.find(FOUND_AT_ONCE)  # Now, while a refusal can still be a 400.
     chunks = _csv(search, first) if file_format == "csv" else _jsonl(search, first, calls)
     headers = {"Content-Disposition": content_disposition_header(True, f"{name}.{file_format}")}
-    return StreamingHttpResponse(
-        _one_by_one(chunks), content_type=CONTENT_TYPES[file_format], headers=headers
-    )
-
-
-async def _one_by_one(chunks: Iterator[str]) -> AsyncIterator[str]:
-    """Under ASGI, Django reads a plain iterator to its end before it sends the first byte."""
-    take = sync_to_async(lambda: next(chunks, None))
-    while (chunk := await take()) is not None:
-        yield chunk
+    return StreamingHttpResponse(one_by_one(chunks), content_type=CONTENT_TYPES[file_format], headers=headers)
 
 
 def _batches(search: Search, found: Found) -> Iterator[list[int]]:

@@ -187,7 +187,7 @@ async def test_later_files_replace_links_and_never_follow_them(tmp_path):
     files = dict.fromkeys(["tests/kept", "file", "dangling", "folder"], "x")
     async with (await opened()).workspace() as workspace:
         assert (await workspace.run(["sh", "-ec", f"{links}; touch ~/a /tmp/b"], timeout=20)).exit_code == 0
-        workspace.write(files)
+        await workspace.write(files)
         result = await workspace.run(["sh", "-c", f"cat {' '.join(files)} ~/a /tmp/b"], timeout=20)
     assert result.stdout == "xxxx" and result.stderr.count("No such file") == 2
     assert {each.name: each.read_text() for each in outside.iterdir()} == {"kept": "ours"}

@@ -15,6 +15,7 @@ from rollouts.errors import InvalidInput, TooLarge
 from webapp.accounts.authentication import user_of
 from webapp.accounts.models import Project
 from webapp.environments import services
+from webapp.environments.archives import listings_of
 from webapp.environments.duplicates import Duplicates, check_data, overlaps_in
 from webapp.environments.forms import EnvironmentForm, as_typed, first_draft
 from webapp.environments.models import ConnectionTest, Dataset, Environment, HubImport
@@ -126,6 +127,7 @@ def environment_detail(request: HttpRequest, pk: int) -> HttpResponse:
     context = {
         "environment": environment,
         "revision": revision,
+        "listings": listings_of(revision),
         "check": check_data(revision),
         "revisions": environment.revisions.select_related("created_by").defer("spec").order_by("-number"),
         "runs": listed_runs().filter(environments__revision__environment=environment)[:RECENT_RUNS],

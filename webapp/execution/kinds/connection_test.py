@@ -4,12 +4,11 @@ import asyncio
 from typing import Any
 
 from rollouts.collection.mixture import Source, open_mixture
-from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.redaction import Redactor
 from webapp.environments.models import ConnectionTest
 from webapp.execution.secrets import Secrets, redactor_of
-from webapp.execution.sources import tasks_of
+from webapp.execution.sources import runnable_spec, seconds_left, tasks_of
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease
 
@@ -19,15 +18,15 @@ CLOSING_SECONDS = 20
 
 def perform(lease: Lease[Any], secrets: Secrets) -> bool:
     test = ConnectionTest.objects.get(pk=lease.job_id)
-    spec = EnvironmentSpec.model_validate(test.spec)
+    spec = runnable_spec(test.spec, test.project_id, secrets[0], lease)
     tasks, held_out = tasks_of(test.dataset, spec), tasks_of(test.eval_dataset, spec)
     source = Source(test.name, spec, tasks, held_out, secrets=secrets[0])
-    asyncio.run(_examine(source, lease, redactor_of(secrets)))
+    asyncio.run(_examine(source, lease, redactor_of(secrets), round(seconds_left(lease)) - CLOSING_SECONDS))
     return True
 
 
-async def _examine(source: Source, lease: Lease[ConnectionTest], redact: Redactor) -> None:
-    update, seconds = in_database_thread(lease.update), ConnectionTest.deadline_seconds - CLOSING_SECONDS
+async def _examine(source: Source, lease: Lease[ConnectionTest], redact: Redactor, seconds: float) -> None:
+    update = in_database_thread(lease.update)
     notices: list[str] = []
 
     async def notify(notice: str) -> None:

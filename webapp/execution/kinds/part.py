@@ -33,7 +33,7 @@ def perform(lease: Lease[Part], secrets: Secrets) -> bool:
         if part.role == Part.Role.NODE:
             return asyncio.run(_serve(part, config, lease, of_run))
         store = CollectorStore(lease, of_run, redactor_of(secrets))
-        return asyncio.run(unless_terminated(_collect(part, config, store, secrets)))
+        return asyncio.run(unless_terminated(_collect(part, config, store, secrets, lease)))
     except Exception as error:
         if isinstance(first_cause(error), LeaseLost):
             return False
@@ -44,10 +44,12 @@ def perform(lease: Lease[Part], secrets: Secrets) -> bool:
         raise
 
 
-async def _collect(part: Part, config: RunConfig, store: CollectorStore, secrets: Secrets) -> None:
+async def _collect(
+    part: Part, config: RunConfig, store: CollectorStore, secrets: Secrets, lease: Lease[Part]
+) -> None:
     @patiently
     def sources() -> Sequence[Source]:
-        return sources_of(Run.objects.get(pk=part.run_id), secrets)
+        return sources_of(Run.objects.get(pk=part.run_id), secrets, lease)
 
     async with listening(part.run_id, "collectors", store.changed):
         await run_collector(config, part.number, part.run.model_revision or None, sources, store)

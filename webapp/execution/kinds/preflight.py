@@ -5,14 +5,13 @@ from dataclasses import asdict
 from typing import Any
 
 from rollouts.collection.mixture import Source
-from rollouts.environment import EnvironmentSpec
 from trainer.config import RunConfig
 from trainer.preflight.report import Check
 from trainer.preflight.run import preflight
 from webapp.environments.models import Dataset
 from webapp.execution.cores import share_the_machine
 from webapp.execution.secrets import Secrets, redactor_of
-from webapp.execution.sources import tasks_of, training_tasks
+from webapp.execution.sources import runnable_spec, tasks_of, training_tasks
 from webapp.execution.termination import unless_terminated
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease
@@ -22,7 +21,7 @@ from webapp.launching.models import Preflight
 def perform(lease: Lease[Any], secrets: Secrets) -> bool:
     job = Preflight.objects.get(pk=lease.job_id)
     share_the_machine(job)
-    config, sources = RunConfig.model_validate(job.config), _sources(job, secrets)
+    config, sources = RunConfig.model_validate(job.config), _sources(job, secrets, lease)
     update, redact = in_database_thread(lease.update), redactor_of(secrets)
 
     async def show(phase: str, checks: list[Check], notices: list[str]) -> None:
@@ -36,11 +35,11 @@ def perform(lease: Lease[Any], secrets: Secrets) -> bool:
     return asyncio.run(unless_terminated(examine()))
 
 
-def _sources(job: Preflight, secrets: Secrets) -> list[Source]:
+def _sources(job: Preflight, secrets: Secrets, lease: Lease[Any]) -> list[Source]:
     sources = []
     for tried, own_secrets in zip(job.environments.all(), secrets, strict=True):
         revision = tried.revision
-        spec = EnvironmentSpec.model_validate(revision.spec)
+        spec = runnable_spec(revision.spec, revision.environment.project_id, own_secrets, lease)
         named = Dataset.objects.filter(pk=job.config["loss"].get("dataset"), project=job.project_id).first()
         tasks, held_out = (
             training_tasks(named or revision.dataset, spec, job.config),

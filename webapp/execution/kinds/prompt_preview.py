@@ -13,7 +13,7 @@ from rollouts.providers.tools import Tools, ToolsConfig
 from webapp.environments.lengths import Ruler
 from webapp.environments.models import PromptPreview
 from webapp.execution.secrets import Secrets, redactor_of
-from webapp.execution.sources import tasks_of
+from webapp.execution.sources import runnable_spec, tasks_of
 from webapp.jobs.lease import Lease
 
 
@@ -21,6 +21,8 @@ def perform(lease: Lease[PromptPreview], secrets: Secrets) -> bool:
     preview = PromptPreview.objects.get(pk=lease.job_id)
     revision = preview.revision
     spec = EnvironmentSpec.model_validate(revision.spec)
+    if isinstance(spec.provider, ToolsConfig):  # No other code is run.
+        spec = runnable_spec(revision.spec, preview.project_id, secrets[0], lease)
     lease.update(phase="Loading the tokenizer")
     folder = model_folder(preview.model, weights=False)
     chat = chat_format(

@@ -12,6 +12,7 @@ from webapp.bench.models import Rescore, RescoredGroup
 from webapp.bench.rankings import change_of
 from webapp.bench.stored import StoredGroup, load_stored
 from webapp.execution.secrets import Secrets
+from webapp.execution.sources import runnable_spec
 from webapp.jobs.database_thread import in_database_thread
 from webapp.jobs.lease import Lease
 
@@ -21,14 +22,17 @@ GROUPS_AT_ONCE = 32
 def perform(lease: Lease[Rescore], secrets: Secrets) -> bool:
     rescore = Rescore.objects.select_related("revision", "played").get(pk=lease.job_id)
     last = rescore.groups.aggregate(last=Max("group_id"))["last"] or 0
+    spec = runnable_spec(rescore.revision.spec, rescore.revision.environment.project_id, secrets[0], lease)
     lease.update(phase="Scoring")
-    asyncio.run(_rescore(rescore, last, lease, secrets[0]))
+    asyncio.run(_rescore(rescore, spec, last, lease, secrets[0]))
     return True
 
 
-async def _rescore(rescore: Rescore, last: int, lease: Lease[Rescore], secrets: Mapping[str, str]) -> None:
-    rewards, redact = EnvironmentSpec.model_validate(rescore.revision.spec).rewards, Redactor(secrets)
-    async with open_scorer(rewards, secrets) as scorer:
+async def _rescore(
+    rescore: Rescore, spec: EnvironmentSpec, last: int, lease: Lease[Rescore], secrets: Mapping[str, str]
+) -> None:
+    redact = Redactor(secrets)
+    async with open_scorer(spec.rewards, secrets) as scorer:
         while groups := await _groups_after(rescore, last):
             async with asyncio.TaskGroup() as scoring:
                 for group in groups:

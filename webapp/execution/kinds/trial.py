@@ -20,6 +20,7 @@ from webapp.bench.rankings import change_of
 from webapp.bench.stored import StoredGroup, load_stored, whole_rows
 from webapp.environments.models import Dataset
 from webapp.execution.secrets import Secrets, redactor_of
+from webapp.execution.sources import runnable_spec
 from webapp.jobs.lease import Lease
 from webapp.runs.models import RunEnvironment
 
@@ -28,7 +29,7 @@ MAX_TEXT = 4000
 
 def perform(lease: Lease[Trial], secrets: Secrets) -> bool:
     trial, redact = Trial.objects.get(pk=lease.job_id), redactor_of(secrets)
-    spec = EnvironmentSpec.model_validate(trial.spec)
+    spec = runnable_spec(trial.spec, trial.environment.project_id, secrets[0], lease)
     lease.update(phase="Scoring")
     groups = _try_stored(trial, spec, secrets[0]) if trial.groups else _try_typed(trial, spec, secrets[0])
     result = {"groups": redact(groups)}
