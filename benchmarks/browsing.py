@@ -60,6 +60,8 @@ def requests_of(instance: Any, run: rows.RunShape) -> Iterator[tuple[str, str, i
         "Rollout": f"/rollouts/{rollout['id']}/",
         "Tokens": f"/rollouts/{rollout['id']}/tokens/",
         "Task": f"{page}tasks/3/",
+        "Pass rates": f"{page}pass-rates/",
+        "Search: the best of each group": f"{page}search/?best=true",
         "All of a run's rollouts": f"{page}search/",
         "REST: a run's rollouts": f"/api/v1{page}rollouts/",
         **{f"Search: {name}": f"{page}search/?{urlencode(asked)}" for name, asked in SEARCHES.items()},

@@ -15,6 +15,7 @@ from trainer.config.sections import EvalSettings, LoraConfig
 from webapp import errors, settings
 from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging
+from webapp.curation import saved_searches
 from webapp.execution import log_file
 from webapp.execution.kinds import hub_import
 from webapp.launching import run_files
@@ -66,6 +67,7 @@ def test_the_page_states_the_limits_of_the_code():
         "Values": [table.MAX_VALUES],
         "Text of all rows": [table.MAX_CHARACTERS],
         "Reading Parquet": [parquet_process.MAX_SECONDS, parquet_process.MAX_MEMORY_BYTES],
+        "Matches of a search that is saved as demonstrations": [saved_searches.MAX_ROLLOUTS],
         "A hub file of which only the first rows are read": [hub_import.MAX_DOWNLOAD_BYTES],
         "A prompt's template": [templates.MAX_TEMPLATE_CHARACTERS],
         "A template's output": [template_host.MAX_OUTPUT_CHARACTERS],

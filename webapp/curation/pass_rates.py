@@ -7,6 +7,7 @@ from typing import NamedTuple
 from django.db.models import Count, Max, Min, Q, QuerySet
 
 from rollouts.errors import InvalidInput
+from trainer.config import RunConfig
 from webapp.environments.models import Dataset
 from webapp.runs.models import Run, RunEnvironment
 from webapp.trajectories.models import Rollout
@@ -95,8 +96,10 @@ def pass_rates_of(
         raise InvalidInput({"position": f"The run's environments are 0 to {run.environments.count() - 1}."})
     if split == "training" and eval_step is not None:
         raise InvalidInput({"eval_step": "It needs split: evaluation."})
+    if split == "training" and not samples_to_train(run):
+        raise InvalidInput({"split": "This run samples only to evaluate."})
     rollouts = Rollout.objects.filter(run=run, group__environment=played)
-    if split == "evaluation" or eval_step is not None or not (split or samples_to_train(run)):
+    if split == "evaluation" or eval_step is not None or not samples_to_train(run):
         if step_min is not None or step_max is not None:
             raise InvalidInput(
                 {"step_min": "Steps narrow only training. Name an evaluation by its eval_step."}
@@ -129,7 +132,12 @@ def _by_task(rollouts: QuerySet[Rollout], threshold: float) -> list[TaskRate]:
 
 
 def samples_to_train(run: Run) -> bool:
-    return run.kind == Run.Kind.TRAINING and run.config["loss"]["name"] != "sft"
+    return run.kind == Run.Kind.TRAINING and not is_supervised(run)
+
+
+def is_supervised(run: Run) -> bool:
+    config = run.parsed_config()
+    return isinstance(config, RunConfig) and not config.loss.samples_rollouts
 
 
 def pass_threshold_of(run: Run) -> float:

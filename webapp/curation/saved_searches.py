@@ -32,9 +32,8 @@ LEFT_OUT = {
     "no_reply": "without a whole reply to learn from",
     "no_tools": "stored by an earlier release, without the schemas of their tools",
 }
-_CALLS = Call.objects.only("rollout", "parent", "trained", "finish_reason", "messages", "tools").order_by(
-    "index"
-)
+_READ = ("parent", "trained", "is_turn", "finish_reason", "messages", "tools")
+_CALLS = Call.objects.only("rollout", *_READ).order_by("index")
 
 
 @dataclass(frozen=True)
@@ -140,15 +139,14 @@ def _with_tasks(ids: list[int], dataset: Dataset) -> Iterator[tuple[Rollout, typ
 
 def _calls(rollout: Rollout, train_calls: CallFilter) -> list[types.Call]:
     """Without their ids."""
-    fields = ("parent", "trained", "finish_reason", "messages", "tools")
     calls = [
-        types.Call([], [], [], [], **{name: getattr(row, name) for name in fields})
+        types.Call([], [], [], [], **{name: getattr(row, name) for name in _READ})
         for row in rollout.calls.all()
     ]
     if any(call.trained for call in calls):
         return calls
-    # An evaluation or a replaced group marks no call as trained, so side calls are told apart anew.
-    for call in filter(lambda call: call.messages, calls):
+    # An evaluation or a replaced group marks no call as trained, and 0.1 marked every call as a turn.
+    for call in filter(lambda call: call.is_turn and call.messages, calls):
         first = call
         while first.parent is not None:
             first = calls[first.parent]

@@ -9,6 +9,7 @@ from typing import Literal
 
 from django.utils import timezone
 
+from webapp.curation.pass_rates import is_supervised, passed_over
 from webapp.insights import rules
 from webapp.insights.history import first_and_latest_evaluation, window_of
 from webapp.insights.models import Finding
@@ -51,9 +52,12 @@ def answers_of(run: Run, findings: Sequence[Finding]) -> Answers:
         question: [each.title for each in active if each.question == question]
         for question in Finding.Question
     }
+    learns = learning(window, first_and_latest_evaluation(run), doubts[Finding.Question.LEARNING])
+    if (rested := passed_over(run)) is not None:
+        learns.facts["Flat tasks passed over"] = number(rested)
     return Answers(
         moving(run, window.recent),
-        learning(window, first_and_latest_evaluation(run), doubts[Finding.Question.LEARNING]),
+        learns,
         _nothing_scored(run, window) or correct(window, doubts[Finding.Question.CORRECT]),
     )
 
@@ -61,7 +65,7 @@ def answers_of(run: Run, findings: Sequence[Finding]) -> Answers:
 def moving(run: Run, steps: Sequence[Record]) -> Answer:
     pace = median(values_of(steps, "step_seconds") or [0])
     facts = {"Step time": duration(pace)} if pace else {}
-    facts |= bottleneck(steps)
+    facts |= {} if is_supervised(run) else bottleneck(steps)
     if run.status in AT_REST:
         text = first_line(run.error) or run.phase or f"It has done {run.step:,} step{'s' * (run.step != 1)}."
         return Answer(*AT_REST[run.status], text, facts)
@@ -102,6 +106,8 @@ def bottleneck(steps: Sequence[Record]) -> dict[str, str]:
 
 
 def _awaited(run: Run) -> str:
+    if is_supervised(run):
+        return f"The learner is computing step {run.step + 1:,}."
     pending = run.groups.filter(status__in=PENDING).values_list("status", "version")
     playing = [version for status, version in pending if status == Group.Status.OPEN]
     ready, needed, step = len(pending) - len(playing), run.config["groups_per_step"], run.step + 1
@@ -115,13 +121,14 @@ def _awaited(run: Run) -> str:
 def learning(window: rules.Window, evaluations: Sequence[Record], doubts: Sequence[str]) -> Answer:
     size = min(rules.STRETCH, max(3, len(window.steps) // 3), len(window.steps) // 2)
     then, now = window.steps[:size], window.steps[len(window.steps) - size :]
-    training = between_steps(values_of(then, "reward_mean"), values_of(now, "reward_mean"))
+    metric, title = ("loss", "Loss") if window.is_supervised else ("reward_mean", "Training reward")
+    training = between_steps(values_of(then, metric), values_of(now, metric))
     held_out = between_evaluations(*evaluations) if len(evaluations) == 2 else None
-    changes = {"Training reward": training, "Held-out reward": held_out}
+    changes = {title: training, "Held-out reward": held_out}
     facts = {name: f"{number(each.before)} → {number(each.after)}" for name, each in changes.items() if each}
-    if flat := values_of(window.recent, "flat_share"):
+    if not window.is_supervised and (flat := values_of(window.recent, "flat_share")):
         facts["Flat groups"] = share(fmean(flat))
-    tone, verdict, text = _progress(training, held_out)
+    tone, verdict, text = _progress(training, held_out, is_loss=window.is_supervised)
     if doubts and tone == "good":
         return Answer("warning", "It has, but may have stalled", f"{text} {_sentences(doubts)}", facts)
     if doubts and tone != "bad":
@@ -129,11 +136,13 @@ def learning(window: rules.Window, evaluations: Sequence[Record], doubts: Sequen
     return Answer(tone, verdict, text, facts)
 
 
-def _progress(training: Change | None, held_out: Change | None) -> tuple[Tone, str, str]:
+def _progress(training: Change | None, held_out: Change | None, *, is_loss: bool) -> tuple[Tone, str, str]:
     if held_out and held_out.rose(2):
         return "good", "Yes", "Held-out reward has risen by more than its noise."
     if held_out and held_out.fell(2):
         return "bad", "No, it is getting worse", "Held-out reward is below where it began."
+    if is_loss:
+        return _progress_of_loss(training, is_evaluated=bool(held_out))
     if training and training.rose(3):
         text = "Training reward has risen. No held-out result confirms it."
         return "neutral" if held_out else "good", "On its training tasks", text
@@ -144,9 +153,26 @@ def _progress(training: Change | None, held_out: Change | None) -> tuple[Tone, s
     return "neutral", "Too early to tell", "It takes six steps with rewards, or two evaluations."
 
 
+def _progress_of_loss(loss: Change | None, *, is_evaluated: bool) -> tuple[Tone, str, str]:
+    if loss and loss.fell(3):
+        text = "The loss has fallen. No held-out result confirms it."
+        return "neutral" if is_evaluated else "good", "On its demonstrations", text
+    if loss and loss.rose(3):
+        return "bad", "No, it is getting worse", "The loss is above where it began. Lower the learning rate."
+    if loss or is_evaluated:
+        return (
+            "neutral",
+            "No clear change",
+            "Neither the loss nor held-out reward has moved beyond its noise.",
+        )
+    return "neutral", "Too early to tell", "It takes six steps, or two evaluations."
+
+
 def correct(window: rules.Window, doubts: Sequence[str]) -> Answer:
     if not window.steps:
         return Answer("neutral", "Too early to tell", "Checks begin with the first step.")
+    if window.is_supervised:
+        return _correct_supervised(window, doubts)
     facts = {}
     if measured := [step for step in window.recent if step.get("logprob_gap") is not None]:
         gap = median(values_of(measured, "logprob_gap"))
@@ -160,6 +186,19 @@ def correct(window: rules.Window, doubts: Sequence[str]) -> Answer:
     if len(window.steps) < rules.FEWEST_STEPS:
         return Answer("neutral", "Nothing amiss so far", "Most checks need five steps.", facts)
     return Answer("good", "Nothing amiss", "No check of logprobs, rollouts or rewards has a finding.", facts)
+
+
+def _correct_supervised(window: rules.Window, doubts: Sequence[str]) -> Answer:
+    dropped = sum(values_of(window.recent, "traces_dropped"))
+    facts = {
+        "Tokens trained in a step": number(round(fmean(values_of(window.recent, "tokens_trained") or [0])))
+    }
+    if dropped:
+        doubts = [*doubts, f"In the latest steps, max_trace_tokens left out {dropped:,} sequences"]
+    if doubts:
+        return Answer("warning", "Needs a look", _sentences(doubts), facts)
+    text = "Nothing is sampled to train, so only evaluations can show overfitting."
+    return Answer("good", "Nothing amiss", text, facts)
 
 
 def _nothing_scored(run: Run, window: rules.Window) -> Answer | None:

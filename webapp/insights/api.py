@@ -17,6 +17,7 @@ from webapp.insights.differences import chosen_runs, differences_of
 from webapp.insights.ledger import ledger_of
 from webapp.insights.models import Finding
 from webapp.insights.pairing import evaluation_named, pair_up
+from webapp.insights.remedies import remedies_of
 from webapp.runs.models import Run
 
 
@@ -44,6 +45,15 @@ class Findings(ListWithin):
     queryset = Finding.objects.all()
     serializer_class = serializers.FindingSerializer
     filterset_class = FindingFilters
+
+
+class Remedies(APIView):
+    @extend_schema(responses=serializers.RemedyListSerializer)
+    def get(self, request: Request, pk: int) -> Response:
+        """The ways out of flat groups that fit this run. Empty unless it has many."""
+        run = get_object_or_404(Run, pk=pk)
+        found = remedies_of(run, list(Finding.objects.filter(run=run)))
+        return Response(serializers.RemedyListSerializer({"results": found, "next": None}).data)
 
 
 class Ledger(APIView):

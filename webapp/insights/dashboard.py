@@ -10,6 +10,7 @@ from webapp.insights.history import first_and_latest_evaluation, steps_within
 from webapp.insights.ledger import ledger_of
 from webapp.insights.logs import logs_of
 from webapp.insights.models import Finding
+from webapp.insights.remedies import remedies_of
 from webapp.runs.models import Checkpoint, Evaluation, Export, Part, Run
 
 SAMPLES_SHOWN = 3
@@ -62,7 +63,12 @@ def page_of(run: Run, *, everything: bool = False) -> dict[str, Any]:
 
 def health_of(run: Run) -> dict[str, Any]:
     findings = list(Finding.objects.filter(run=run).order_by("-active", "id"))
-    return {"answers": vars(answers_of(run, findings)), "findings": findings}
+    return {
+        "answers": vars(answers_of(run, findings)),
+        "findings": findings,
+        "has_flat_finding": any(each.active and each.kind == "flat_groups" for each in findings),
+        "remedies": remedies_of(run, findings),
+    }
 
 
 def snapshot(run: Run) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from django.db import transaction
 
+from webapp.curation.pass_rates import is_supervised
 from webapp.insights import rules
 from webapp.insights.history import steps_within, window_of
 from webapp.insights.models import Finding
@@ -33,11 +34,10 @@ def review_evaluation(run: Run, latest: Evaluation) -> None:
     with _harmless(run):
         spans = (best.step + 1, best.step + rules.STRETCH), (latest.step - rules.STRETCH + 1, latest.step)
         steps = steps_within(run, *spans)
-        _keep(
-            run,
-            latest.step,
-            rules.after_evaluation(best.summary(), latest.summary(), earlier.count() + 1, steps),
+        symptoms = rules.after_evaluation(
+            best.summary(), latest.summary(), earlier.count() + 1, steps, is_supervised=is_supervised(run)
         )
+        _keep(run, latest.step, symptoms)
         Finding.objects.filter(run=run, kind=rules.HELD_OUT_FALLS, last_step__lt=latest.step).update(
             active=False
         )

@@ -2,6 +2,7 @@
 
 from django.db.models import Q
 
+from webapp.curation.pass_rates import is_supervised
 from webapp.insights.rules import STRETCH, Window
 from webapp.insights.trends import Record
 from webapp.runs.models import Run
@@ -22,7 +23,8 @@ def window_of(run: Run) -> Window:
     rewards = [each for spec in specs for each in spec["rewards"]]
     weighted = {each["name"] or each["kind"] for each in rewards if each["weight"]}
     watched = sorted({each["name"] or each["kind"] for each in rewards} - weighted)
-    return Window(steps, run.config.get("groups_per_step", 1), _rounding_gap(run), watched, bool(weighted))
+    groups, supervised = run.config.get("groups_per_step", 1), is_supervised(run)
+    return Window(steps, groups, _rounding_gap(run), watched, bool(weighted) and not supervised, supervised)
 
 
 def first_and_latest_evaluation(run: Run) -> list[Record]:

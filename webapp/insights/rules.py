@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 
 from rollouts.crashes import COMMON_SHARE, MAX_CAUSE_CHARS
-from webapp.insights.trends import Record, between_evaluations, between_steps, values_of
+from webapp.insights.trends import Change, Record, between_evaluations, between_steps, values_of
 
 STRETCH = 20
 """Steps that are averaged before anything is said of them."""
@@ -33,6 +33,8 @@ class Window:
     """Reward components of weight 0."""
     is_rewarded: bool = True
     """False for distillation that has no reward with a weight."""
+    is_supervised: bool = False
+    """Its steps train on demonstrations, which nobody sampled or scored."""
 
     @property
     def recent(self) -> Sequence[Record]:
@@ -244,11 +246,12 @@ HELD_OUT_FALLS = "held_out_falls"
 
 
 def after_step(window: Window) -> list[Symptom]:
-    return [symptom for rule in STEP_RULES for symptom in rule(window)]
+    """Each rule is about sampled rollouts. Even entropy is meant to fall on demonstrations."""
+    return [] if window.is_supervised else [symptom for rule in STEP_RULES for symptom in rule(window)]
 
 
 def after_evaluation(
-    best: Record, latest: Record, evaluations: int, steps: Sequence[Record]
+    best: Record, latest: Record, evaluations: int, steps: Sequence[Record], *, is_supervised: bool = False
 ) -> list[Symptom]:
     """`best` is the best of the earlier evaluations. `steps` has the stretches after it and before `latest`."""
     between = [step for step in steps if best["step"] < step["step"] <= latest["step"]]
@@ -258,7 +261,12 @@ def after_evaluation(
     held_out = between_evaluations(best, latest)
     # The best of many evaluations is partly luck, and the more so the more there are.
     errors = 1.5 + math.sqrt(2 * math.log(evaluations))
-    if not (reward and held_out and reward.rose(2) and held_out.fell(errors)):
+    if not (held_out and held_out.fell(errors)):
+        return []
+    if is_supervised:
+        loss = between_steps(values_of(then, "loss"), values_of(now, "loss"))
+        return [_overfitting(best, latest, loss, held_out)] if loss and loss.fell(2) else []
+    if not (reward and reward.rose(2)):
         return []
     return [
         Symptom(
@@ -280,3 +288,17 @@ def after_evaluation(
             },
         )
     ]
+
+
+def _overfitting(best: Record, latest: Record, loss: Change, held_out: Change) -> Symptom:
+    return Symptom(
+        HELD_OUT_FALLS,
+        "correct",
+        "held_out",
+        "The loss falls, and so does held-out reward",
+        f"From step {best['step']} to {latest['step']}, the loss fell from {loss.before:.3g} to {loss.after:.3g}, "
+        f"and held-out reward from {held_out.before:.3g} to {held_out.after:.3g}. The model may be memorising "
+        "its demonstrations, or they may show what the rewards do not pay for.",
+        "Use the earlier checkpoint, train for fewer epochs, or add demonstrations.",
+        {"best_step": best["step"], "held_out_before": held_out.before, "held_out_after": held_out.after},
+    )

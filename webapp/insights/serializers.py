@@ -36,6 +36,18 @@ class AnswersSerializer(Plain):
     correct = AnswerSerializer()
 
 
+class RemedySerializer(Plain):
+    kind = serializers.CharField()
+    title = serializers.CharField()
+    text = serializers.CharField()
+    path = serializers.CharField(help_text="Of the page where it is applied.")
+
+
+class RemedyListSerializer(Plain):
+    results = RemedySerializer(many=True)
+    next = serializers.URLField(allow_null=True)
+
+
 class LedgerEntrySerializer(Plain):
     fate = serializers.ChoiceField(list(FATES))
     meaning = serializers.CharField()

@@ -10,6 +10,7 @@ pages = [
 ]
 api = [
     path("runs/<int:pk>/health/", rest.Health.as_view(), name="run-health"),
+    path("runs/<int:pk>/remedies/", rest.Remedies.as_view(), name="run-remedies"),
     path("runs/<int:pk>/findings/", rest.Findings.as_view(), name="run-findings"),
     path("runs/<int:pk>/ledger/", rest.Ledger.as_view(), name="run-ledger"),
     path("runs/<int:pk>/curves/<str:metric>/", rest.Curve.as_view(), name="run-curve"),

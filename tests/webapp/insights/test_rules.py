@@ -125,3 +125,20 @@ def test_a_run_that_needs_no_reward_is_not_faulted_for_having_none():
     assert [
         len(list(rules.many_unscored(rules.Window(steps, is_rewarded=each)))) for each in (True, False)
     ] == [1, 0]
+
+
+def test_a_supervised_run_is_judged_by_its_loss_and_evaluations():
+    steps = [
+        {"step": step, "loss": 2 * 0.8**step, "entropy": 0.7**step, "rollouts": 4, "flat_share": 0}
+        for step in range(1, 31)
+    ]
+    supervised = rules.Window(steps, is_rewarded=False, is_supervised=True)
+    assert rules.after_step(rules.Window(steps)) and not rules.after_step(supervised)
+    learning = answers.learning(supervised, [], [])
+    assert (learning.verdict, list(learning.facts)) == ("On its demonstrations", ["Loss"])
+    assert answers.learning(supervised, [evaluation(0, 60), evaluation(30, 130)], []).verdict == "Yes"
+    assert answers.correct(supervised, []).tone == "good"
+    (found,) = rules.after_evaluation(evaluation(0, 130), evaluation(30, 60), 2, steps, is_supervised=True)
+    assert "memorising its demonstrations" in found.text
+    steps[-1]["traces_dropped"] = 2
+    assert "left out 2" in answers.correct(supervised, []).text
