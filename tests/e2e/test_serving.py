@@ -53,7 +53,10 @@ def test_checkpoints_are_ranked_and_one_is_served_beside_its_base(instance, envi
         ).output_text
         == text
     )
-    assert chat(stop=text[-1]).choices[0].message.content == text.partition(text[-1])[0]
+    drawn = {"model": "base", "temperature": 1, "seed": 1, "max_tokens": 30}
+    whole = chat(**drawn).choices[0].message.content
+    letter = next(each for each in whole if each.isascii())
+    assert chat(**drawn, stop=letter).choices[0].message.content == whole.partition(letter)[0]
     first, again, other = (chat("base", temperature=1, seed=seed).choices[0].token_ids for seed in (1, 1, 2))
     assert first == again != other
     for bad in ({"temperature": -1}, {"stop": [1]}, {"response_format": {"type": "grammar"}}):
