@@ -8,6 +8,7 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from rollouts.chat.history import gist
 from rollouts.traces import traces
 from rollouts.types import Call, Message
 from webapp.fields import storable
@@ -38,6 +39,8 @@ class Turn(NamedTuple):
     text: str
     requests: list[Request]
     note: str = ""
+    call: Call | None = None
+    """The one that sampled it, where that has a reward or an advantage of its own."""
 
 
 class Trace(NamedTuple):
@@ -62,6 +65,29 @@ def turns_of(messages: list[Message]) -> list[Turn]:
         tools |= {request.id: request.name for request in turn.requests if request.id}
         turns.append(turn._replace(name=turn.name or tools.get(turn.answers, "")))
     return turns
+
+
+def credited_turns(messages: list[Message], calls: list[Call]) -> list[Turn]:
+    """A conversation's replies are matched, from its last backwards, with the trace that has most of them."""
+    turns = turns_of(messages)
+    replies = [place for place, each in enumerate(messages) if each.get("role") == "assistant"]
+
+    def matches(chain: list[int]) -> list[tuple[int, Call]]:
+        pairs = zip(reversed(replies), (calls[index] for index in reversed(chain)), strict=False)
+        return [
+            (at, call)
+            for at, call in pairs
+            if call.messages and gist(call.messages[-1]) == gist(messages[at])
+        ]
+
+    if any(map(_has_credit, calls)):
+        for place, call in max(map(matches, reversed(traces(calls))), key=len):
+            turns[place] = turns[place]._replace(call=call if _has_credit(call) else None)
+    return turns
+
+
+def _has_credit(call: Call) -> bool:
+    return call.reward is not None or call.advantage is not None
 
 
 def _turn(message: Message) -> Turn:
@@ -120,7 +146,8 @@ def traces_of(rollout: Rollout) -> list[Trace]:
         turns, end = turns_of(messages), 0
         for index in filter(lambda index: calls[index].messages, chain):
             end += len(calls[index].messages)
-            turns[end - 1] = turns[end - 1]._replace(note=f"call {index + 1}")
+            credited = calls[index] if _has_credit(calls[index]) else None
+            turns[end - 1] = turns[end - 1]._replace(note=f"call {index + 1}", call=credited)
         summaries = [_summary(calls[index], index, repeated=index in seen) for index in chain]
         is_trained = any(calls[index].trained for index in chain if index not in seen)
         fork = max((index + 1 for index in chain if index in seen), default=None)

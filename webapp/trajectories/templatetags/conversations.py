@@ -8,6 +8,7 @@ from django.utils.safestring import SafeString
 from rollouts.types import Message
 from webapp.trajectories import reading
 from webapp.trajectories.models import Group, Rollout
+from webapp.trajectories.stored_calls import calls_of
 
 register = template.Library()
 register.filter("as_text", reading.as_text)
@@ -21,6 +22,11 @@ def question(rollout: Rollout) -> str:
 @register.simple_tag(name="conversation")
 def render_conversation(messages: list[Message]) -> SafeString:
     return render_to_string("rollouts/conversation.html", {"turns": reading.turns_of(messages)})
+
+
+@register.inclusion_tag("rollouts/conversation.html")
+def scored_conversation(rollout: Rollout) -> dict[str, Any]:
+    return {"turns": reading.credited_turns(rollout.messages, calls_of(rollout))}
 
 
 @register.filter

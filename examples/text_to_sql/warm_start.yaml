@@ -1,0 +1,22 @@
+# The same questions with a tool, which SmolLM2-135M never calls rightly by itself: see docs/warm-start.md.
+# With `coppice up` running:  coppice run examples/text_to_sql/warm_start.yaml
+name: SQL tool
+environment:
+  dataset: questions.jsonl
+  eval_dataset: held_out.jsonl
+  hidden_columns: [sql, answer]
+  files: {shop: {file: project/shop}}
+  provider:
+    kind: tools
+    max_turns: 2
+    code: |
+      import shop
+
+      def run_sql(query: str) -> str:
+          """Queries products(name, category, color, price, stock)."""
+          return shop.query(query)
+  rewards: [{kind: exact_match, column: answer}]
+config:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  steps: 5
+  sampling: {max_tokens: 56}
