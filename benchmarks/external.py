@@ -103,9 +103,7 @@ async def measure(instance: Any, run: int, episodes: int, think: float) -> None:
     print(f"{agents.finished} episodes were finished, {agents.most} at once.")
     for name, each in times.items():
         tail = quantiles(each, n=20)[-1]
-        print(
-            f"{name}: median {median(each):.1f} ms, 95th percentile {tail:.1f}, most {max(each):.1f} ({len(each)} times)"
-        )
+        print(f"{name}: median {median(each):.1f} ms, 95% {tail:.1f}, most {max(each):.1f}, of {len(each)}")
 
 
 def main(episodes: int = 256, steps: int = 3, think: float = 4.0) -> None:
