@@ -185,3 +185,16 @@ def test_a_manifest_keeps_its_fields_unless_its_format_rises(resumed):
 def test_the_secret_decrypts_to_its_value(opened, resumed):
     """The prompt has the value, and only a run that knows it can put the name in its place."""
     assert resumed.rollout["messages"][0]["content"] == f"[secret {opened.secret['name']}]"
+
+
+@pytest.mark.full
+def test_the_finished_fork_takes_more_steps_and_stays_on_its_parents_adapter(opened):
+    instance = opened.instance
+    [fork] = (run for run in instance.results("runs/") if "/checkpoints/" in run["config"]["model"])
+    assert (fork["status"], fork["config"]["lora"]["stack"]) == ("succeeded", True)
+    instance.post(f"runs/{fork['id']}/resume/", config={"steps": fork["step"] + 1})
+    assert instance.wait_for(fork["id"], "succeeded", seconds=600)["step"] == fork["step"] + 1
+    saved = Path(instance.results(f"runs/{fork['id']}/checkpoints/")[-1]["path"])
+    assert (
+        "/checkpoints/" in json.loads((saved / "adapter_config.json").read_text())["base_model_name_or_path"]
+    )

@@ -91,6 +91,7 @@ def canary_of(base, adapter):
     return by_peft(base, adapter)[range(20), range(21, 41)]
 
 
+@pytest.mark.full
 async def test_a_fork_that_was_saved_as_a_stack_goes_on_as_one(parent, tmp_path):
     shared = {"steps": 2, "deterministic": True, "checkpoints": {"every": 1}}
     whole = await train(parent, tmp_path / "whole", lora={**LORA, "stack": True}, **shared)

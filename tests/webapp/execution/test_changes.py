@@ -12,10 +12,13 @@ from tests.webapp.automation.test_webhooks import deliver
 from tests.webapp.execution.driver import fates
 from tests.webapp.pages.html_forms import fields_of
 from tests.webapp.projects.conftest import person
+from trainer.config.changes import Effect
 from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.accounts.services import create_token
 from webapp.environments.services import draft_of, revise_environment
 from webapp.errors import NeedsCodePermission
+from webapp.execution.kinds.run import _training_job
+from webapp.execution.postgres.remote import PostgresCollectorLink
 from webapp.projects.models import AuditEntry
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
@@ -119,6 +122,10 @@ def test_waiting_groups_are_kept_only_if_the_change_leaves_them_right(drive, api
         driver.plan, groups_per_step=config.groups_per_step, max_staleness=config.max_staleness
     )
     driver.begin()
+    job = _training_job(driver.run, driver.run.checkpoints.get(), [], PostgresCollectorLink(driver.lease))
+    assert (job.changed == Effect.UPDATES) == bool(kept) and (job.changed == Effect.SCORING) == (
+        "revisions" in body
+    )
     run, room = driver.run, config.groups_per_step * (config.max_staleness + 1)
     assert run.groups.filter(status="finished").count() == kept
     waiting = run.groups.filter(status__in=["open", "finished"]).values_list("draw", flat=True)

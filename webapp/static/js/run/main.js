@@ -16,6 +16,8 @@ const inOrder = (records) => [...records.values()].sort((a, b) => a.step - b.ste
 const steps = byStep(run.steps);
 const evaluations = byStep(run.evaluations);
 const curves = trains && new RunCurves(run);
+const revisedAfter = Number([...document.querySelectorAll("[data-revised]")].at(-1)?.dataset.change ?? 0);
+const hasLatestReward = ({ step }) => !revisedAfter || step > revisedAfter;
 const isActive = () => ["queued", "running"].includes(run.status.status);
 
 // A catch-up brings many events at once, so they mark what is stale and drawing follows in batches.
@@ -42,8 +44,8 @@ async function draw() {
   if (trains) {
     const [trained, heldOut] = [inOrder(steps), inOrder(evaluations)];
     showProgress(run.status, trained, run.max_minutes);
-    showReward("reward", trained);
-    showReward("held-out", heldOut);
+    showReward("reward", trained.filter(hasLatestReward));
+    showReward("held-out", heldOut.filter(hasLatestReward));
     curves.draw();
   }
   for (const id of ["health", "ledger", "evaluations", "checkpoints", "parts"]) {
