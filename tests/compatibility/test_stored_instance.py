@@ -49,6 +49,9 @@ def test_the_stored_token_reads_every_record_as_the_release_did(opened):
     for path in (each for each in present if each.startswith("comparison/?")):
         # It counts the settings that two runs share, and there may be new ones.
         present[path]["same"] = min(present[path]["same"], opened.released[path]["same"])
+        # The stored fork now states that it stacks its adapter, which its parent does not.
+        if rows := present[path].get("settings"):
+            present[path]["settings"] = [row for row in rows if row["name"] != "lora.stack"]
     assert_kept(opened.released, present, "GET ")
 
 

@@ -106,7 +106,7 @@ async def test_a_run_does_not_go_on_with_another_teacher(tiny_model, tmp_path):
 
 
 async def test_a_forks_adapter_finds_its_parent_after_a_move(tiny_model, tmp_path, monkeypatch):
-    old, new, lora = tmp_path / "old", tmp_path / "new", {"rank": 2}
+    old, new, lora = tmp_path / "old", tmp_path / "new", {"rank": 2, "stack": True}
     fork = await saved(await saved(tiny_model, old / "1", lora=lora), old / "2", lora=lora)
     moved = old.rename(new) / fork.relative_to(old)
     with pytest.raises(CoppiceError, match="no such folder"):
