@@ -21,7 +21,7 @@ _FENCE = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 def exact_match(
     completion: str, messages: list[Message], task: Row, column: str, ignore_case: bool, rollout: Any = None
 ) -> float | None:
-    return _equals(_answer(completion, messages, rollout), cell(task, column), ignore_case)
+    return _equals(final_answer(completion, messages, rollout), cell(task, column), ignore_case)
 
 
 def regex(
@@ -43,7 +43,7 @@ def math(
     if whole := next((each for each in answers if isinstance(each, dict)), None):
         names = ", ".join(f"{column}.{key}" for key in whole)
         raise TypeError(f"column '{column}' holds an object and not an answer. Name one of {names}")
-    reply = _UNCLOSED.sub("", _answer(completion, messages, rollout) or "")
+    reply = _UNCLOSED.sub("", final_answer(completion, messages, rollout) or "")
     verdict = is_right(reply, [each for each in answers if each is not None])
     return None if verdict is None else float(verdict)
 
@@ -63,7 +63,7 @@ def json_schema(
     from jsonschema.validators import validator_for
     from referencing import Registry
 
-    text = (_answer(completion, messages, rollout) or "").strip()
+    text = (final_answer(completion, messages, rollout) or "").strip()
     fences = [] if text.startswith(("{", "[", '"')) else _FENCE.findall(text)
     try:
         value = json.loads(fences[0] if len(fences) == 1 else text, parse_constant=int)  # int refuses NaN.
@@ -77,7 +77,7 @@ def length_penalty(rollout: Any, free_tokens: int, max_tokens: int) -> float:
     return max(-1.0, min(0.0, (free_tokens - len(rollout.output_ids)) / (max_tokens - free_tokens)))
 
 
-def _answer(completion: str, messages: list[Message], rollout: Any) -> str | None:
+def final_answer(completion: str, messages: list[Message], rollout: Any) -> str | None:
     """What follows the reasoning. None if that never ended: what it mentions on the way is no answer."""
     *reasoning, answer = END_OF_REASONING.split(completion)
     is_unfinished = answer.lstrip().startswith(START_OF_REASONING)

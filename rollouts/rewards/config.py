@@ -8,6 +8,11 @@ from pydantic import Field, field_validator, model_validator
 
 from rollouts.sandbox.config import FunctionNode, Limits, PythonCode, public_definitions, top_level_names
 
+GENERAL_RUBRIC = (
+    "What counts most is whether the assistant did what it was asked, correctly. Claiming success is not success. "
+    "Give partial credit for real progress. Where results are equally good, prefer fewer wasted words and steps."
+)
+
 
 class Component(Limits):
     kind: str
@@ -161,6 +166,44 @@ class Judge(Component):
     """Seconds that one verdict may take, retries included. Waits that the server asks for do not count."""
 
 
+class GroupJudge(Judge):
+    """A judge that grades a group's rollouts side by side, as ART's RULER does. It needs no answer key."""
+
+    kind: Literal["group_judge"] = "group_judge"  # type: ignore[assignment]
+    rubric: str = Field(GENERAL_RUBRIC, max_length=100_000)
+    """What to look for: a Jinja template over the row."""
+    max_tokens: int = Field(4096, ge=1)
+    """The most tokens that the judge may write for a whole group."""
+    timeout: float = Field(300, gt=0, le=86_400)
+    """Seconds that one verdict may take, retries included. Waits that the server asks for do not count."""
+
+
+class RewardModel(Component):
+    """A Hugging Face model for sequence classification: a reward model's logit, or the probability of a label."""
+
+    kind: Literal["reward_model"] = "reward_model"
+    model: str = Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")
+    """A name on the Hugging Face hub, or a folder on the worker."""
+    revision: str | None = Field(None, pattern=r"^[0-9a-f]{40}$")
+    """The commit to load from the hub, in full. Unless set, the newest when a job starts."""
+    class_label: str | None = Field(None, min_length=1, max_length=500)
+    """For a classifier: the label whose probability is the score, such as `POSITIVE`."""
+    input: Literal["auto", "conversation", "pair", "reply"] = "auto"
+    """What it reads. `auto` is the `reply` for a classifier, else the `conversation` if it has a chat template."""
+    max_tokens: int | None = Field(None, ge=8, le=10_000_000)
+    """The longest input, in tokens. The model's own limit, unless this is lower."""
+    overlong: Literal["unscored", "keep_start", "keep_end"] = "unscored"
+    """What becomes of a longer input: its rollout is left unscored, or it is truncated."""
+    device: Literal["cpu", "auto"] = "cpu"
+    """`auto` shares the job's first GPU if it has one, in memory that the memory plan does not count."""
+    timeout: float = Field(300, gt=0, le=86_400)
+    """Seconds that one group may take before the model's process is killed."""
+    memory_mb: int = Field(8192, ge=64)
+    """The most memory that its weights may take, in MiB. A larger model is refused before it is downloaded."""
+    concurrency: int = Field(1, ge=1, le=1024)
+    """How many CPU threads it computes with."""
+
+
 class EnvironmentReward(Component):
     """The provider's own score, such as a verifier's. It is added automatically; list it to change its weight."""
 
@@ -176,6 +219,8 @@ RewardConfig: TypeAlias = Annotated[
     | JsonSchema
     | LengthPenalty
     | Judge
+    | GroupJudge
+    | RewardModel
     | EnvironmentReward,
     Field(discriminator="kind"),
 ]

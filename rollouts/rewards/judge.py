@@ -3,18 +3,19 @@
 import asyncio
 import itertools
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
 from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.prompts.templates import render
 from rollouts.redaction import shortened
-from rollouts.rewards.base import Assignment, Reward
+from rollouts.rewards.base import Assignment
 from rollouts.rewards.config import Judge
 from rollouts.rewards.verdicts import RESPONSE_FORMAT, read_verdict
 from rollouts.runtime.retries import raises, retried, retry_after
@@ -28,6 +29,16 @@ INSTRUCTIONS = (
 ATTEMPTS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 4, 1.5, 8
 MAX_WAIT_SECONDS = 1200
 """For one verdict, in all, on a server that limits the rate of requests."""
+CUT_OFF = "The judge was cut off before its verdict. Raise its max_tokens."
+_CONTROL = re.compile(r"<(?=[|\uff5c]|\w+\|>|/?s>|(?:start|end)_of_turn>)|\[(?=/?INST\])|[\x85\u2028\u2029]")
+"""Where the tokens begin that end a turn in common chat templates, and the line breaks that JSON leaves alone."""
+
+
+class Answer(NamedTuple):
+    thinking: str
+    """The judge's reasoning, where its server reports that apart."""
+    text: str
+    is_whole: bool
 
 
 class JudgeUnavailable(InfrastructureError):
@@ -43,7 +54,7 @@ class RateLimited(InfrastructureError):
 
 
 @asynccontextmanager
-async def open_judge(config: Judge, secrets: Mapping[str, str]) -> AsyncIterator[Reward]:
+async def open_judge(config: Judge, secrets: Mapping[str, str]) -> AsyncIterator["JudgeReward"]:
     key = secrets.get(config.api_key_secret or "", "").strip()
     if config.api_key_secret and not key:
         raise CoppiceError(f"Reward '{config.label}' needs the environment's secret {config.api_key_secret}.")
@@ -65,26 +76,36 @@ class JudgeReward:
         return await asyncio.gather(*(self._score_one(assignment, rollout) for rollout in rollouts))
 
     async def _score_one(self, assignment: Assignment, rollout: Rollout) -> Score:
-        evidence = json.dumps(rollout.messages, ensure_ascii=False, indent=1)
         try:
-            instructions = INSTRUCTIONS + render(self._config.rubric, assignment.row)
-            messages = [{"role": "system", "content": instructions}, {"role": "user", "content": evidence}]
-            obeying = retried(raises(RateLimited), pause=attrgetter("seconds"), seconds=MAX_WAIT_SECONDS)
-            async with self._slots:
-                thinking, verdict, is_whole = _read(await obeying(self._ask)(messages))
-        except TimeoutError:
-            return Score(error=f"The judge gave no verdict within {self._config.timeout:g} s.")
+            answer = await self.consult(
+                assignment, INSTRUCTIONS, as_evidence(rollout.messages), RESPONSE_FORMAT
+            )
         except CoppiceError as error:
             return Score(error=str(error))
-        points, reasons = read_verdict(verdict)
-        notes = {"reasoning": "\n\n".join(filter(None, [thinking, reasons]))}
-        if not is_whole:
-            return Score(error="The judge was cut off before its verdict. Raise its max_tokens.", notes=notes)
+        points, reasons = read_verdict(answer.text)
+        notes = {"reasoning": "\n\n".join(filter(None, [answer.thinking, reasons]))}
+        if not answer.is_whole:
+            return Score(error=CUT_OFF, notes=notes)
         if points is None:
             return Score(error="The judge's answer has no score from 0 to 10.", notes=notes)
         return Score(points / 10, notes=notes)
 
-    async def _ask(self, messages: list[dict[str, str]]) -> httpx.Response:
+    async def consult(
+        self, assignment: Assignment, instructions: str, evidence: str, response_format: dict[str, Any]
+    ) -> Answer:
+        """The rubric follows the `instructions`. Raises `CoppiceError` if the server gives no answer."""
+        instructions += render(self._config.rubric, assignment.row)
+        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": evidence}]
+        obeying = retried(raises(RateLimited), pause=attrgetter("seconds"), seconds=MAX_WAIT_SECONDS)
+        try:
+            async with self._slots:
+                return _read(await obeying(self._ask)(messages, response_format))
+        except TimeoutError:
+            raise InfrastructureError(
+                f"The judge gave no verdict within {self._config.timeout:g} s."
+            ) from None
+
+    async def _ask(self, messages: list[dict[str, str]], response_format: dict[str, Any]) -> httpx.Response:
         config = self._config
         body = {
             "model": config.model,
@@ -101,15 +122,17 @@ class JudgeReward:
         attempts = itertools.count(1)
 
         async def attempt() -> httpx.Response:
-            return await self._attempt(body, is_last=next(attempts) == ATTEMPTS)
+            return await self._attempt(body, response_format, is_last=next(attempts) == ATTEMPTS)
 
         async with asyncio.timeout(config.timeout):
             return await patiently(attempt)()
 
-    async def _attempt(self, body: dict[str, Any], *, is_last: bool) -> httpx.Response:
+    async def _attempt(
+        self, body: dict[str, Any], response_format: dict[str, Any], *, is_last: bool
+    ) -> httpx.Response:
         """Some servers meet a schema with a 500, so the last goes without one unless one has been taken before."""
         if self._takes_schema or (self._takes_schema is None and not is_last):
-            response = await self._post(body | {"response_format": RESPONSE_FORMAT})
+            response = await self._post(body | {"response_format": response_format})
             if response.is_success:
                 self._takes_schema = True
             if response.status_code not in (400, 404, 415, 422, 501):
@@ -134,18 +157,24 @@ class JudgeReward:
         return response
 
 
+def as_evidence(value: Any) -> str:
+    """JSON, so that no text can leave its string. A server would take a control token even there, unless escaped."""
+    return _CONTROL.sub(
+        lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False, indent=1)
+    )
+
+
 def _refusal(response: httpx.Response) -> str:
     return f"The judge answered {response.status_code}: {shortened(response.text, 500)}"
 
 
-def _read(response: httpx.Response) -> tuple[str, str, bool]:
-    """The judge's reasoning, where its server reports that apart, its answer, and whether it came to its end."""
+def _read(response: httpx.Response) -> Answer:
     if not response.is_success:
         raise InfrastructureError(_refusal(response))
     try:
         message = (choice := response.json()["choices"][0])["message"]
         thinking = str(message.get("reasoning_content") or message.get("reasoning") or "")
-        return (
+        return Answer(
             thinking,
             str(message["content"] or ""),
             choice.get("finish_reason") not in ("length", "content_filter"),

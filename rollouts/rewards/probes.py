@@ -15,6 +15,7 @@ from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
 from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.base import Assignment
+from rollouts.rewards.config import RewardModel
 from rollouts.rewards.made_up import made_up_rollout
 from rollouts.rewards.probe_replies import PROBES, UNRELATED, Material, Probe
 from rollouts.rewards.right_answers import Reading, likely_readings
@@ -157,7 +158,10 @@ async def _probe(
     right, floor = _mean(rights), _mean(unrelated)
     if right is not None and right <= (floor or 0):
         right = None  # It did well on the few tasks of the search only by chance.
-    scale = _Scale(floor or 0, right, sum(abs(each.weight) for each in spec.rewards))
+    has_logits = any(
+        isinstance(each, RewardModel) and each.weight and not each.class_label for each in spec.rewards
+    )
+    scale = _Scale(floor or 0, right, sum(abs(each.weight) for each in spec.rewards), has_logits)
     results = _results(probed, scale, redact)
     if reading and right is not None:
         summary = f"The right answer, taken from column '{reading.column}', scores {right:.3g}."
@@ -170,7 +174,8 @@ async def _probe(
         results.insert(0, ProbeResult("constant", "Any reply", "", floor, "warning", message, advice))
     summary = (
         "No column holds a reply that these rewards prefer to an unrelated sentence, so there is no right "
-        "answer to compare with, and only some probes were tried. That is usual for tools and agents."
+        "answer to compare with, and only some probes were tried. That is usual for tools and agents, and for "
+        "rewards without an answer key."
     )
     return ProbeReport(len(assignments), summary, unrelated_mean=floor, probes=results)
 
@@ -180,6 +185,8 @@ class _Scale:
     floor: float
     right: float | None
     weights: float
+    has_logits: bool
+    """A reward model's have no range, so how much of a lead matters is unknown."""
 
     def judge(self, probe: Probe, mean: float | None) -> tuple[Verdict, str]:
         if mean is None:
@@ -187,7 +194,8 @@ class _Scale:
         if self.right is None:
             # Most components run from 0 to 1, so this is half of all that there is to earn.
             if mean - self.floor >= self.weights / 2 > 0:
-                return "warning", f"scores {mean:.3g}, where an unrelated sentence scores {self.floor:.3g}"
+                finding = f"scores {mean:.3g}, where an unrelated sentence scores {self.floor:.3g}"
+                return "note" if self.has_logits else "warning", finding
             return "unjudged", ""
         share = (mean - self.floor) / (self.right - self.floor)
         if share < NOTE_SHARE:

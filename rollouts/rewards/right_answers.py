@@ -7,6 +7,7 @@ from typing import Any
 from rollouts.environment import EnvironmentSpec
 from rollouts.prompts.columns import cell
 from rollouts.prompts.templates import PROMPT_COLUMNS, template_columns
+from rollouts.rewards.config import GroupJudge, RewardModel
 from rollouts.types import Row
 
 USUAL_COLUMNS = ("answer", "label", "target", "solution", "output", "ground_truth", "expected")
@@ -58,6 +59,12 @@ def likely_readings(spec: EnvironmentSpec, columns: list[str]) -> list[Reading]:
         for column in [*sorted(filter(None, named.difference(columns))), *reversed(columns)]
         if column not in PROMPT_COLUMNS and (column not in asked or column.lower() in USUAL_COLUMNS)
     ]
+    weighted = [each for each in spec.rewards if each.weight]
+    if all(isinstance(each, GroupJudge | RewardModel) for each in weighted):
+        # They have no answer key, so any other column would beat an unrelated sentence only by chance.
+        rubrics = (each.rubric for each in weighted if isinstance(each, GroupJudge))
+        shown = {column for rubric in rubrics for column in template_columns(rubric)}
+        offered = [column for column in offered if column in shown]
     return [Reading(column, form) for column in sorted(offered, key=rank)[:MAX_COLUMNS] for form in FORMS]
 
 

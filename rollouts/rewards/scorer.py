@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollouts.rewards.base import Assignment, Reward
-from rollouts.rewards.config import Component, EnvironmentReward, Judge
+from rollouts.rewards.config import Component, EnvironmentReward, GroupJudge, Judge, RewardModel
+from rollouts.rewards.group_judge import open_group_judge
 from rollouts.rewards.judge import open_judge
 from rollouts.rewards.python import open_function
+from rollouts.rewards.reward_model import open_reward_model
 from rollouts.rewards.turns import fitted, share_out
 from rollouts.runtime.progress import awaiting
 from rollouts.types import Rollout, Score
@@ -18,6 +20,11 @@ from rollouts.types import Rollout, Score
 class Scorer:
     def __init__(self, components: Sequence[tuple[Component, Reward]]) -> None:
         self._components = components
+
+    @property
+    def notices(self) -> list[str]:
+        """What whoever reads a run's curves must know of its rewards."""
+        return [notice for _, reward in self._components if (notice := getattr(reward, "notice", None))]
 
     async def score(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> None:
         """Fills in the scores and reward of each rollout that was played without a fault."""
@@ -62,6 +69,10 @@ def open_reward(
 ) -> AbstractAsyncContextManager[Reward]:
     if isinstance(config, EnvironmentReward):
         return nullcontext(OwnReward())
+    if isinstance(config, RewardModel):
+        return open_reward_model(config)
+    if isinstance(config, GroupJudge):
+        return open_group_judge(config, secrets)
     if isinstance(config, Judge):
         return open_judge(config, secrets)
     return open_function(config, secrets, printed_to)

@@ -11,6 +11,7 @@ from webapp.runs.models import Checkpoint, Run, RunEnvironment
 from webapp.trajectories.models import Group
 
 MAX_GROUPS_ON_CONTROL = 5000
+JUDGED_BY_MODELS = ("judge", "group_judge", "reward_model")
 
 
 class Trial(ShortJob):
@@ -63,7 +64,7 @@ class Rescore(Job):
 
     def need(self) -> Need:
         """A long one must not keep a slot from the trials and tests that people are waiting for."""
-        is_judged = any(reward["kind"] == "judge" for reward in self.revision.spec["rewards"])
+        is_judged = any(reward["kind"] in JUDGED_BY_MODELS for reward in self.revision.spec["rewards"])
         return Need("rollouts") if is_judged or self.groups_total > MAX_GROUPS_ON_CONTROL else CONTROL
 
     def holder(self) -> Holder:
