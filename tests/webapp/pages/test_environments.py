@@ -21,6 +21,14 @@ EVERY_REWARD = [
         "model": "m",
         "rubric": "Is it\n</textarea>{{ label }}?",
     },
+    {"kind": "group_judge", "url": "http://127.0.0.1:1/v1", "model": "m"},
+    {
+        "kind": "reward_model",
+        "model": "a/b",
+        "revision": "1" * 40,
+        "class_label": "1",
+        "overlong": "keep_end",
+    },
 ]
 
 

@@ -40,6 +40,8 @@ def test_an_environment_with_code_needs_it_by_every_way(member, coder):
     for change, field in (
         ({"rewards": [{"kind": "math"}, PYTHON]}, "rewards.1.code"),
         ({"rewards": [JUDGE]}, "rewards.0.url"),
+        ({"rewards": [{**JUDGE, "kind": "group_judge"}]}, "rewards.0.url"),
+        ({"rewards": [{"kind": "reward_model", "model": "/models/ours"}]}, "rewards.0.kind"),
         ({"provider": COMMAND}, "provider.kind"),
         ({"secrets": {"PYTHONPATH": "/somewhere/else"}}, "secrets.PYTHONPATH"),
     ):
