@@ -20,6 +20,7 @@ from rollouts.runtime.progress import awaiting
 from rollouts.sandbox.program import Process
 from rollouts.types import Rollout, Score
 
+SERVER = "rollouts.rewards.reward_model_server"
 LOAD_SECONDS = 1800
 """The download included."""
 EXIT_SECONDS = 1
@@ -62,7 +63,7 @@ class ModelProcess:
     async def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-m", "rollouts.rewards.reward_model_server", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", SERVER, str(theirs.fileno())]
             self.process = ManagedProcess(command, OutputTail(echo=True), pass_fds=[theirs.fileno()])
         try:
             # A restart loads the same commit, wherever the branch has gone since.
