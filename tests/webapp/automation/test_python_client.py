@@ -90,3 +90,23 @@ def test_a_run_is_controlled_read_and_exported(
     assert (tmp_path / "model/config.json").read_text() == "{}"
     with pytest.raises(coppice.CoppiceError, match="is in use"):
         found.export(tmp_path / "model")
+
+
+def test_a_folder_is_uploaded_and_a_key_covers_what_it_holds(remote, tmp_path, monkeypatch, settings):
+    settings.COPPICE_HOME = tmp_path / "home"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/data.bin").write_bytes(b"\0\xff")
+    environment = {"dataset": [{"prompt": "a", "text": "b"}], "rewards": [brevity], "files": ["shop"]}
+    run = remote.launch(environment, {"model": "m"}, key="k")
+    [archive] = remote.results("file-archives/")
+    assert (
+        remote.request("GET", f"environments/{run.record['environment']}/")["files_archive"]
+        == archive["digest"]
+    )
+    assert remote.launch(environment, {"model": "m"}, key="k").id == run.id
+    (tmp_path / "shop/data.bin").write_bytes(b"\0")
+    with pytest.raises(coppice.CoppiceError, match="other settings, code or data"):
+        remote.launch(environment, {"model": "m"}, key="k")
+    with pytest.raises(coppice.CoppiceError, match=r"files: .*missing"):
+        remote.create_environment("e", **environment | {"files": "missing"})
