@@ -211,8 +211,9 @@ async def test_a_reply_can_forge_neither_an_entry_nor_a_turn(server):
 
 @pytest.mark.parametrize("size", [1, 3])
 async def test_with_nothing_to_compare_it_asks_as_a_plain_judge_and_says_so(server, size):
-    reward = {**server.reward, "rubric": "Is it {{ label }}?"}
-    rollouts = await play(["4"] * size, rewards=[reward], row={"label": "red"})
+    reward, notices = {**server.reward, "rubric": "Is it {{ label }}?"}, []
+    rollouts = await play(["4"] * size, rewards=[reward], row={"label": "red"}, notices=notices)
+    assert "not with training reward" in notices[0]
     assert [each.reward for each in rollouts] == [0.4] * size
     assert "graded alone" in rollouts[-1].scores["group_judge"].notes["compared"]
     await play(["4"], rewards=[{**reward, "kind": "judge"}], row={"label": "red"})

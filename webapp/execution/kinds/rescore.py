@@ -9,7 +9,6 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.redaction import Redactor
 from rollouts.rewards.scorer import open_scorer
 from webapp.bench.models import Rescore, RescoredGroup
-from webapp.bench.rankings import change_of
 from webapp.bench.stored import StoredGroup, load_stored
 from webapp.execution.secrets import Secrets
 from webapp.execution.sources import runnable_spec
@@ -67,7 +66,7 @@ def _result(rescore: Rescore, group: StoredGroup, redact: Redactor) -> RescoredG
         group_id=group.id,
         step=group.step,
         held_out=group.held_out,
-        change=change_of(before, after),
+        change=group.change(),
         rollouts=[
             {"id": id_, "before": was, "after": now}
             for id_, was, now in zip(group.rollout_ids, before, after, strict=True)

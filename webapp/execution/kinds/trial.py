@@ -16,7 +16,6 @@ from rollouts.rewards.probes import SAMPLED_ROWS, probe_rewards
 from rollouts.rewards.scorer import Scorer
 from rollouts.types import Rollout
 from webapp.bench.models import Trial
-from webapp.bench.rankings import change_of
 from webapp.bench.stored import StoredGroup, load_stored, whole_rows
 from webapp.environments.models import Dataset
 from webapp.execution.secrets import Secrets, redactor_of
@@ -85,7 +84,7 @@ async def _compared(group: StoredGroup, scorer: Scorer, spec: EnvironmentSpec) -
         "step": group.step,
         "task": group.task,
         "prompt": _question(group.assignment),
-        "change": change_of(group.rewards_before, [rollout.reward for rollout in group.rollouts]).value,
+        "change": group.change().value,
         "rollouts": [{"id": id_, "before": before, **_verdict(each, spec)} for id_, before, each in stored],
     }
 
