@@ -63,7 +63,7 @@ class LaunchForm(SchemaForm):
         self.folds = [self._placement(), self._conversation(), *self.rest("Everything else")]
 
     @classmethod
-    def of(cls, launch: Launch) -> Self:
+    def of(cls, launch: Launch, asked: Mapping[str, str] | None = None) -> Self:
         typed = flatten(launch.config, "config") | {
             "name": launch.name,
             "priority": str(launch.priority or ""),
@@ -72,7 +72,9 @@ class LaunchForm(SchemaForm):
             row = f"others.{position - 1}." if position else ""
             typed |= {f"{row}environment": str(environment), f"{row}weight": text_of(weight)}
         checkpoint = Checkpoint.objects.get(pk=launch.checkpoint) if launch.checkpoint else None
-        return cls(typed, evaluates=launch.kind == Run.Kind.EVALUATION, checkpoint=checkpoint)
+        return cls(
+            {**typed, **(asked or {})}, evaluates=launch.kind == Run.Kind.EVALUATION, checkpoint=checkpoint
+        )
 
     @property
     def query(self) -> str:

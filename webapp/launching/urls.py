@@ -14,6 +14,7 @@ pages = [
     path("runs/new/yaml/", launch.edit_yaml, name="launch-yaml"),
     path("runs/<int:pk>/run.yaml", launch.run_yaml, name="run-yaml"),
     path("runs/<int:pk>/further/", continuing.resume_form, name="run-further"),
+    path("runs/<int:pk>/continue-with-rl/", continuing.with_rl, name="run-with-rl"),
     path("runs/preflights/", preflights.preflight_list, name="preflights"),
     path("runs/preflights/<int:pk>/", preflights.report, name="preflight"),
     path("runs/preflights/<int:pk>/launch/", preflights.launch, name="preflight-launch"),

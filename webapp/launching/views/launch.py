@@ -1,5 +1,6 @@
 """The launch form, and the ways of filling it: a preset, a clone, a preflight's settings and a run file."""
 
+from dataclasses import replace
 from typing import Any
 
 from django.contrib import messages
@@ -13,6 +14,7 @@ from webapp.launching import run_files, services
 from webapp.launching.forms import LaunchForm
 from webapp.launching.outline import Launch, clone_of, launch_of
 from webapp.launching.presets import PRESETS, SUGGESTED_MODEL
+from webapp.launching.warm_start import for_another_loss
 from webapp.pages.responses import render_page, whole_number
 from webapp.pages.schema_forms import flatten
 from webapp.projects.scope import usable
@@ -93,7 +95,10 @@ def _opened(request: HttpRequest) -> HttpResponse:
         edited = [
             each for each in run.environments.all() if each.revision != each.revision.environment.current
         ]
-        return _page(request, LaunchForm.of(clone_of(run)), cloned=run, edited=edited)
+        clone, loss = clone_of(run), run.config.get("loss", {}).get("name")
+        if query.get("config.loss.name", loss) != loss:
+            clone = replace(clone, config=for_another_loss(clone.config))
+        return _page(request, LaunchForm.of(clone, query), cloned=run, edited=edited)
     if "preflight" in query:
         tried = get_object_or_404(usable(services.preflights()), pk=whole_number(query["preflight"]))
         return _page(request, LaunchForm.of(launch_of(tried)))

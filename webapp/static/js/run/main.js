@@ -86,7 +86,10 @@ const handlers = {
   change: () => location.reload(), // Settings, limits, revisions and marks all come with the page.
   finding: () => invalidate("health"),
   sample: (event) => addSample(run, event),
-  checkpoint: () => invalidate("checkpoints"),
+  checkpoint() {
+    document.getElementById("with-rl")?.removeAttribute("hidden");
+    invalidate("checkpoints");
+  },
   checkpoints_removed: () => invalidate("checkpoints"),
   pin: () => invalidate("checkpoints"),
   part: () => invalidate("parts"),
