@@ -121,7 +121,9 @@ class Episode(BaseEpisode):
     def _tell_abandoned(self, reason: str) -> None:
         """Tried once and briefly, since the claim would lapse by itself."""
         with suppress(CoppiceError):
-            self._post("finish", json={"error": reason}, patient=False, timeout=BRIEF_SECONDS)
+            self._post(
+                "finish", json={"error": reason, "given_back": True}, patient=False, timeout=BRIEF_SECONDS
+            )
 
     def _close(self, outcome: str) -> None:
         self._outcome = self._outcome or outcome

@@ -22,14 +22,16 @@ def chosen_checkpoint(
     if best and step is not None:
         raise CoppiceError(f"Give {dashes}step or {dashes}best, not both.")
     connection.record("run", run_id)
-    if not (saved := connection.results(f"runs/{run_id}/checkpoints/")):
+    if not (
+        saved := connection.results(f"runs/{run_id}/checkpoints/", **({"order": "best"} if best else {}))
+    ):
         raise CoppiceError(f"Run {run_id} has no checkpoint.")
     if best:
         if not (scored := [each for each in saved if each["reward_mean"] is not None]):
             raise CoppiceError(
                 f"No checkpoint of run {run_id} has a held-out reward. Give {dashes}step instead."
             )
-        return max(scored, key=lambda each: (each["reward_mean"], each["step"]))
+        return scored[0]
     if not (matching := [each for each in saved if step in (None, each["step"])]):
         steps = ", ".join(str(each["step"]) for each in saved)
         raise CoppiceError(f"Run {run_id} has no checkpoint at step {step}. It has: {steps}.")

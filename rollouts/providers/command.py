@@ -14,7 +14,7 @@ from rollouts.crashes import note_agents_end, note_verifiers_end
 from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.gateway.access import Access
 from rollouts.policy import Policy, answering_exchange, exchanges_of
-from rollouts.prompts.templates import opening_messages
+from rollouts.prompts.templates import messages_for_agent
 from rollouts.providers.agent_ending import stop_reason_of
 from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.command_settings import CommandLine, Variables, Verify
@@ -176,15 +176,11 @@ def _gateway_variables(access: Access) -> dict[str, str]:
         "ANTHROPIC_BASE_URL": base,
         "ANTHROPIC_API_KEY": access.key,
         "ANTHROPIC_MODEL": access.model,
+        **access.limit_variables,
     }
 
 
 def _prompt_files(task: Task) -> dict[str, str]:
-    messages = task.messages
-    if not any(message["role"] == "user" for message in messages):
-        with suppress(CoppiceError):  # An agent may make its own prompt from the row.
-            from_row = opening_messages(None, task.row)
-            is_repeated = messages and from_row[0]["role"] == "system"
-            messages = messages + (from_row[1:] if is_repeated else from_row)
+    messages = messages_for_agent(task)
     request = next((each.get("content", "") for each in reversed(messages) if each["role"] == "user"), "")
     return {"COPPICE_PROMPT_FILE": request, "COPPICE_MESSAGES_FILE": json.dumps(messages)}

@@ -161,13 +161,13 @@ def test_agents_claim_call_and_finish_and_the_gradient_is_the_dense_one(instance
 def test_claims_that_lapse_are_offered_again_and_waiting_is_no_stall(instance, tiny_model):
     limits = {"retries": 0, "rollout_timeout": 8}
     run = launch(
-        instance, tiny_model, provider={"claim_seconds": 3}, environment=limits, steps=2, stall_minutes=0.25
+        instance, tiny_model, provider={"claim_seconds": 3}, environment=limits, steps=2, stall_minutes=0.4
     )
     killed, asleep = (claim for claim, _ in zip(claims(instance, run), range(2), strict=False))
     chat(killed), chat(asleep)
     wait_until(lambda: "Waiting for an agent" in instance.get(f"runs/{run}/")["phase"], 60, "no such phase")
     with pytest.raises(TimeoutError):
-        wait_until(lambda: instance.get(f"runs/{run}/")["attempt"] > 1, 18, "longer than its patience")
+        wait_until(lambda: instance.get(f"runs/{run}/")["attempt"] > 1, 27, "longer than its patience")
     assert finish(instance, asleep, reward=0).status_code == 410
     with pytest.raises(openai.AuthenticationError, match="lapsed"):
         chat(asleep)

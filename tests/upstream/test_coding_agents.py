@@ -186,7 +186,6 @@ async def test_claude_code_with_an_edit_and_a_deferred_tool(claude_code):
         calling("CronList"),
         "Fixed.",
     ]
-    limits = {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT), "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "256"}
-    rollout = await in_one_trace({**claude_code, "env": claude_code["env"] | limits}, turns)
+    rollout = await in_one_trace(claude_code, turns)
     assert ['"name": "CronList"' in shown_before(rollout, index) for index in (0, 3)] == [False, True]
     assert json.loads(rollout.info["stdout"])["modelUsage"]["policy"]["contextWindow"] == CONTEXT

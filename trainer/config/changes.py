@@ -44,7 +44,7 @@ _UPDATES = [
     *_each("mirror", "tensorboard wandb wandb.project wandb.entity"),
 ]
 _SAMPLING = [
-    *("groups_per_step", "max_staleness", "sampling.temperature", "sampling.max_tokens"),
+    *("groups_per_step", "group_size", "max_staleness", "sampling.temperature", "sampling.max_tokens"),
     *_each("loss", "divergence top_k"),  # They decide which top logprobs a call records.
     *("device", "precision", "placement", "collectors"),
     *_each("engine", "kind max_batch cache_tokens context_length"),
@@ -70,7 +70,6 @@ FIXED = {
     "loss.dataset": "The run would lose its place in the data.",
     "loss.teacher": "The run's checkpoints are tied to their teacher's files.",
     "deterministic": "It is a promise about the whole run, from its first step.",
-    "group_size": "The ledger counts a run's rollouts in groups of one size.",
     "eval": "Held-out results before and after it could not be compared.",
 }
 """By a setting's name, or by its section's."""

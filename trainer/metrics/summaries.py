@@ -81,16 +81,17 @@ def environment_metrics(groups: Sequence[Group], names: Sequence[str]) -> dict[s
     metrics: dict[str, dict[str, float | None]] = defaultdict(dict)
     for name, own in by_environment(groups, names).items():
         rollouts = [rollout for group in own for rollout in group.rollouts]
-        flat = (
-            not any(each.advantage for rollout in group.rollouts for each in (rollout, *rollout.calls))
-            for group in own
-        )
+        flat = (not any(map(_has_advantage, group.rollouts)) for group in own)
         metrics["environment_reward"][name] = mean(rollout.reward for rollout in rollouts)
         metrics["environment_groups"][name] = len(own)
         metrics["environment_flat_share"][name] = mean(flat)
         metrics["environment_unscored"][name] = sum(rollout.reward is None for rollout in rollouts)
         metrics["environment_length"][name] = mean(rollout.output_tokens for rollout in rollouts)
     return dict(metrics)
+
+
+def _has_advantage(rollout: Rollout) -> bool:
+    return bool(rollout.advantage or any(call.advantage for call in rollout.calls))
 
 
 class StepClock:

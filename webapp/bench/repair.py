@@ -90,11 +90,6 @@ def fork_checkpoint(
         environment = Environment.objects.get(pk=played.revision.environment_id)
         environment.current = _revision(played, number, field)  # What the run pins. It is not saved.
         mix.append(MixEntry(environment, played.weight, field))
-    if parent.config["lora"] and isinstance(engine := config.get("engine", {}), dict):
-        config = {
-            **config,
-            "engine": {**engine, "kind": "auto", "vllm": {}},
-        }  # vLLM cannot start from an adapter.
     return launch_training(
         name=name.strip() or fork_name(checkpoint),
         mix=mix,

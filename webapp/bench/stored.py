@@ -48,9 +48,9 @@ def whole_rows(dataset: Dataset, indices: Sequence[int]) -> dict[int, types.Row]
 
 def load_stored(played: RunEnvironment, ids: Sequence[int], edited: EnvironmentSpec) -> list[StoredGroup]:
     """Tasks and prompts are those that the run played, whatever the environment has become since."""
-    spec = EnvironmentSpec.model_validate(played.revision.spec)
-    own = next((each.label for each in spec.rewards if isinstance(each, EnvironmentReward)), "")
     records, groups = Group.objects.select_related("evaluation").in_bulk(ids), load_groups(ids)
+    attempts = {record.attempt for record in records.values()}
+    specs = {each: EnvironmentSpec.model_validate(played.revision_in(each).spec) for each in attempts}
     rows = {
         held_out: whole_rows(dataset, [group.task for group in groups])
         for held_out, dataset in ((False, played.dataset), (True, played.held_out))
@@ -63,6 +63,8 @@ def load_stored(played: RunEnvironment, ids: Sequence[int], edited: EnvironmentS
 
     def stored(group: types.Group) -> StoredGroup:
         record = records[group.id]
+        spec = specs[record.attempt]
+        own = next((each.label for each in spec.rewards if isinstance(each, EnvironmentReward)), "")
         row = edited.respelled(rows[record.evaluation is not None][group.task])
         return StoredGroup(
             id=group.id,

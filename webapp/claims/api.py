@@ -80,6 +80,11 @@ class FinishSerializer(Body):
         help_text="A fault that is not the model's. It is played again.",
     )
 
+    given_back = serializers.BooleanField(
+        required=False,
+        help_text="With `error`: the agent is leaving, so this uses none of the rollout's retries.",
+    )
+
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
         info, error = data.get("info"), data.get("error")
         if not isinstance(info, dict | None):
@@ -91,7 +96,9 @@ class FinishSerializer(Body):
                 raise InvalidInput({"error": "Give a reward or an error, not both."})
             if not isinstance(error, str):
                 raise InvalidInput({"error": "It must be text."})
-            return {"error": error or "an error"}
+            return {"error": error or "an error", "given_back": data.get("given_back", False)}
+        if data.get("given_back"):
+            raise InvalidInput({"given_back": "It needs an error, which says why."})
         if "reward" not in data and not data.get("turn_rewards"):
             raise InvalidInput({"reward": "Give a reward, or an error."})
         return data

@@ -105,6 +105,7 @@ def checkpoints_of(run: Run, *, everything: bool = False) -> list[tuple[Checkpoi
             Q(pk__in=found.values("pk")[:CHECKPOINTS_OF_EACH_KIND])
             | Q(pk__in=exported[:CHECKPOINTS_OF_EACH_KIND])
             | Q(step__in=best)
+            | Q(step__in=run.best_steps())
             | Q(pinned=True)
         )
     checkpoints = list(found.prefetch_related(Prefetch("exports", Export.objects.order_by("id"))))

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from django.db import transaction
 
+from trainer.config.changes import Effect
 from webapp.curation.pass_rates import is_supervised
 from webapp.insights import rules
 from webapp.insights.history import steps_within, window_of
@@ -28,7 +29,8 @@ def review_step(run: Run) -> None:
 
 def review_evaluation(run: Run, latest: Evaluation) -> None:
     """The caller holds the run's row."""
-    earlier = run.evaluations.filter(step__lt=latest.step).exclude(reward_mean=None)
+    earlier = run.evaluations.filter(step__lt=latest.step, attempt__gte=run.unchanged_since(Effect.SCORING))
+    earlier = earlier.exclude(reward_mean=None)
     if not (best := earlier.order_by("-reward_mean", "step").first()):
         return
     with _harmless(run):

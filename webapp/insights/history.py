@@ -2,6 +2,7 @@
 
 from django.db.models import Q
 
+from trainer.config.changes import Effect
 from webapp.curation.pass_rates import is_supervised
 from webapp.insights.rules import STRETCH, Window
 from webapp.insights.trends import Record
@@ -18,7 +19,11 @@ def steps_within(run: Run, *spans: tuple[int, int]) -> list[Record]:
 
 
 def window_of(run: Run) -> Window:
-    steps = steps_within(run, (1, STRETCH), (run.step - 3 * STRETCH + 1, run.step))
+    rescored = run.changes.filter(effect=Effect.SCORING).last()
+    first = rescored.step + 1 if rescored else 1  # Earlier steps had another reward.
+    steps = steps_within(
+        run, (first, first + STRETCH - 1), (max(first, run.step - 3 * STRETCH + 1), run.step)
+    )
     specs = run.environments.values_list("revision__spec", flat=True)
     rewards = [each for spec in specs for each in spec["rewards"]]
     weighted = {each["name"] or each["kind"] for each in rewards if each["weight"]}
@@ -29,7 +34,9 @@ def window_of(run: Run) -> Window:
 
 def first_and_latest_evaluation(run: Run) -> list[Record]:
     """Of those with a reward: none, one or two."""
-    scored = run.evaluations.exclude(reward_mean=None)
+    scored = run.evaluations.filter(attempt__gte=run.unchanged_since(Effect.SCORING)).exclude(
+        reward_mean=None
+    )
     ends = (scored.order_by(order).first() for order in ("step", "-step"))
     return list({each.step: each.summary() for each in ends if each}.values())
 

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import BigIntegerField, F, Func, Subquery
+from django.db.models import BigIntegerField, Case, F, Func, Subquery, When
 
 from rollouts import types
 from trainer.store.base import StepRecord
@@ -76,15 +76,14 @@ def _fate(rollout: types.Rollout, group: types.Group, record: StepRecord) -> str
 
 
 def ledger_of(run: Run) -> Ledger:
-    size, samples = run.config.get("group_size", 0), run.config["eval"]["samples"]
     counts = _counts(run)
     fates = Counter({fate: counts[fate] for fate in TALLIED})
     for fate in ("pending", *GIVEN_BACK):
-        fates[fate] = counts[f"{fate}_groups"] * size
-    fates["evaluated"] = counts["evaluated_groups"] * samples
-    fates["replaced"] += counts["untallied_groups"] * size - counts["untallied_unscored"]
+        fates[fate] = counts[fate]
+    fates["evaluated"] = counts["evaluated_groups"] * run.config["eval"]["samples"]
+    fates["replaced"] += counts["untallied"] - counts["untallied_unscored"]
     fates["unscored"] += counts["untallied_unscored"]
-    begun = counts["admitted_groups"] * size + fates["evaluated"]
+    begun = counts["admitted"] + fates["evaluated"]
     entries, before = [], 0.0
     for fate, (title, meaning) in FATES.items():
         entries.append(Entry(fate, title, meaning, fates[fate], fates[fate] / (begun or 1), before))
@@ -97,16 +96,27 @@ def _counts(run: Run) -> dict[str, int]:
     status, groups = Group.Status, Group.objects.filter(run=run)
     # A replaced group is tallied with its step, which has yet to come, or never will after a stop.
     untallied = groups.filter(status=status.REPLACED, step=None)
+    in_groups = {
+        "admitted": groups.exclude(status=status.EVALUATED),
+        "pending": groups.filter(status__in=PENDING),
+        **{fate: groups.filter(status=fate) for fate in GIVEN_BACK},
+        "untallied": untallied,
+    }
     counted = {
-        "admitted_groups": groups.exclude(status=status.EVALUATED),
-        "pending_groups": groups.filter(status__in=PENDING),
-        **{f"{fate}_groups": groups.filter(status=fate) for fate in GIVEN_BACK},
         "evaluated_groups": groups.filter(status=status.EVALUATED),
-        "untallied_groups": untallied,
         "untallied_unscored": Rollout.objects.filter(group__in=untallied, reward=None),
     }
     count = Func(template="COUNT(*)", output_field=BigIntegerField())
     columns = {name: Subquery(rows.values(count=count)) for name, rows in counted.items()}
+    rollouts = Func(_group_size(run), function="SUM", output_field=BigIntegerField())
+    columns |= {name: Subquery(rows.values(count=rollouts)) for name, rows in in_groups.items()}
     columns |= {fate: Subquery(Tally.objects.filter(run=run).values(fate)) for fate in TALLIED}
     found: dict[str, Any] = dict(Run.objects.values(**columns).get(pk=run.pk))
     return {name: value or 0 for name, value in found.items()}
+
+
+def _group_size(run: Run) -> Case:
+    """As it was when a group was admitted."""
+    resized = (each for each in run.changes.all() if "group_size" in each.settings)
+    earlier = (When(attempt__lt=each.attempt, then=each.settings["group_size"]["old"]) for each in resized)
+    return Case(*earlier, default=run.config.get("group_size", 0))

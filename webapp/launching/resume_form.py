@@ -12,7 +12,7 @@ from webapp.pages.schema_forms import Input, Node, Option, SchemaForm, flatten
 from webapp.runs.models import Run, RunEnvironment
 from webapp.runs.resuming import resume_with
 
-ESSENTIALS = (*LIMITS, "optimizer.learning_rate", "groups_per_step", "sampling.max_tokens")
+ESSENTIALS = (*LIMITS, "optimizer.learning_rate", "groups_per_step", "group_size", "sampling.max_tokens")
 
 
 class ResumeForm(SchemaForm):

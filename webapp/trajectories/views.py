@@ -94,7 +94,10 @@ def rollout_detail(request: HttpRequest, pk: int) -> HttpResponse:
     environment = cast(RunEnvironment, group.environment)  # A group with rollouts has been played.
     dataset = environment.held_out if group.evaluation_id else environment.dataset
     task = dataset.tasks.filter(index=group.task).first() if dataset and group.task is not None else None
-    weights = {each["name"] or each["kind"]: each["weight"] for each in environment.revision.spec["rewards"]}
+    weights = {
+        each["name"] or each["kind"]: each["weight"]
+        for each in environment.revision_in(group.attempt).spec["rewards"]
+    }
     traces = traces_of(rollout)
     context = {
         "rollout": rollout,

@@ -49,6 +49,7 @@ class Verdict:
     turn_states: list[str | None] | None = None
     info: dict[str, Any] | None = None
     error: str | None = None
+    given_back: bool = False
 
 
 class Claim:
@@ -101,6 +102,8 @@ class Claim:
 
     def outcome(self) -> Outcome:
         verdict, access = self._verdict.result(), self._access
+        if verdict.given_back:
+            raise Abandoned(f"Its claim was given back. {shortened(verdict.error or '', MAX_ERROR_CHARS)}")
         if verdict.error:
             hint = (
                 "\nIts last prompt did not fit. If that is the model's doing, send a reward."

@@ -133,6 +133,13 @@ async def test_a_claim_outlasts_a_slow_reply_whose_stream_is_kept_alive(monkeypa
     assert (await played(agent, sampler=slow_sampler(release), claim_seconds=1)).retries == 0
 
 
+async def test_giving_a_claim_back_uses_no_retry():
+    async def leaving(claim):
+        claim.finish(Verdict(error="Interrupted.", given_back=True))
+
+    assert (await played(leaving, honest)).reward == 1
+
+
 async def test_a_task_that_every_agent_abandons_ends_unscored():
     async def silent(claim):
         pass

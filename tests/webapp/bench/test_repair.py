@@ -178,10 +178,10 @@ def test_a_fork_takes_the_defaults_that_follow_from_its_changes(api, run):
     assert fork["config"]["advantage"]["scale"] == "none"
 
 
-def test_a_fork_of_an_adapter_does_not_insist_on_vllm(api, run):
+def test_a_fork_of_an_adapter_keeps_vllm(api, run):
     config = {**run.config, "lora": {"rank": 4}, "engine": {"kind": "vllm"}}
     Run.objects.update(config=config)
-    assert api.create(f"checkpoints/{run.checkpoints.get().pk}/forks/")["config"]["engine"]["kind"] == "auto"
+    assert api.create(f"checkpoints/{run.checkpoints.get().pk}/forks/")["config"]["engine"]["kind"] == "vllm"
 
 
 def test_a_clone_of_a_fork_has_its_lineage(api, run):

@@ -19,6 +19,7 @@ from webapp.environments.services import draft_of, revise_environment
 from webapp.errors import NeedsCodePermission
 from webapp.execution.kinds.run import _training_job
 from webapp.execution.postgres.remote import PostgresCollectorLink
+from webapp.insights.history import first_and_latest_evaluation, window_of
 from webapp.projects.models import AuditEntry
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
@@ -107,6 +108,7 @@ def test_a_finished_run_without_its_optimizer_or_its_checkpoint_is_left_as_it_is
         ({"config": {"sampling": {"temperature": 0.5}}}, 0),
         ({"config": {"max_staleness": 0}}, 0),
         ({"config": {"groups_per_step": 1}}, 0),
+        ({"config": {"group_size": 5}}, 0),
         ({"revisions": [None]}, 0),
     ],
 )
@@ -130,7 +132,10 @@ def test_waiting_groups_are_kept_only_if_the_change_leaves_them_right(drive, api
     assert run.groups.filter(status="finished").count() == kept
     waiting = run.groups.filter(status__in=["open", "finished"]).values_list("draw", flat=True)
     assert sorted(waiting) == list(range(2, 2 + room))
-    assert fates(run).get("superseded", 0) == 2 * (2 - kept)
+    assert (fates(run).get("superseded", 0), fates(run)["pending"]) == (
+        2 * (2 - kept),
+        room * config.group_size,
+    )
 
 
 def test_a_change_moves_back_with_a_run_that_falls_back(drive, api):
@@ -173,6 +178,8 @@ def test_scores_of_two_rewards_are_not_compared(drive, api, pages):
     driver.begin()
     scored(0.3, 0.1, 0.2)
     assert [each["step"] for each in api.results(f"runs/{driver.id}/checkpoints/", order="best")] == [3, 5, 1]
+    assert [each["step"] for each in first_and_latest_evaluation(driver.run)] == [3, 5]
+    assert [each["step"] for each in window_of(driver.run).steps] == [3, 4, 5]
     listed = pages.get(f"/runs/{driver.id}/checkpoints/").text
     assert listed.index("Step 3") < listed.index(">best<") < listed.index("Step 5")
 
