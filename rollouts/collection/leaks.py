@@ -84,7 +84,7 @@ class _Sample:
             name = re.escape(column.encode())
             field = rb"(?im)(?:^|[\"',;|>(\t]) *%b(?: *[\"',;|<:\t\r\n]| +(?:text|int|real|var|num))" % name
             telling = [each for each in needles if len(each) >= TELLING_CHARS]
-            enough = min(ENOUGH_ROWS, len(self._rows))
+            enough = min(ENOUGH_ROWS, len(self._rows) // 2 + 1)
             if len(telling) >= enough or (len(needles) >= enough and re.search(field, content)):
                 yield column
 

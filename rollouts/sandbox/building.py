@@ -9,6 +9,7 @@ from filelock import AcquireReturnProxy, FileLock, Timeout
 from uv import find_uv_bin
 
 from rollouts.errors import CoppiceError
+from rollouts.redaction import Redactor
 from rollouts.runtime.processes import ManagedProcess, OutputTail
 from rollouts.runtime.progress import moved
 from rollouts.sandbox.folders import remove, write_files
@@ -56,6 +57,7 @@ class _Build:
     ) -> None:
         self.scratch, self._report, self._seconds = scratch, report, seconds
         self._began, self._reported = time.monotonic(), -float("inf")
+        self._redact = Redactor(secrets)
         variables, self._index_options = uv_settings()
         # Beside the interpreters, so that they share their packages' files by hard links.
         usual = {"UV_CACHE_DIR": str(scratch.parent.parent / "uv-cache"), "NO_COLOR": "1"}
@@ -94,12 +96,16 @@ class _Build:
         )
         try:
             while process.status is None:
-                self._pause(output.text().strip().rpartition("\n")[2].strip()[:100] or "starting uv")
+                self._pause(self._said(output).rpartition("\n")[2].strip()[:100] or "starting uv")
             if process.status:
-                said = output.text().replace(f"{self.scratch}/", "").strip()[-KEPT_CHARS:]
+                said = self._said(output)[-KEPT_CHARS:]
                 raise CoppiceError(f"The environment's packages could not be installed. uv said:\n{said}")
         finally:
             process.stop(0)
+
+    def _said(self, output: OutputTail) -> str:
+        """Redacted before it is cut, which could leave half a secret."""
+        return self._redact(output.text()).replace(f"{self.scratch}/", "").strip()
 
     def _pause(self, doing: str) -> None:
         if (taken := time.monotonic() - self._began) > self._seconds:

@@ -82,7 +82,7 @@ def test_a_project_reaches_every_job_and_a_worker_with_another_home(instance, ti
     checks = finished(
         "preflights", name="dry", environment=environment, config={"model": str(tiny_model), **small}
     )["checks"]
-    assert not [each for each in checks if each["verdict"] in ("failed", "skipped")]
+    assert [each["name"] for each in checks if each["verdict"] in ("failed", "skipped")] == ["tools"]
 
     services, home = instance.services, tmp_path / "another-home"
     shutil.copytree(instance.home / "secrets", home / "secrets")

@@ -13,7 +13,6 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.environment_files import with_files
 from rollouts.prompts.demonstrations import for_demonstrations
 from rollouts.prompts.tasks import Tasks
-from rollouts.redaction import Redactor
 from rollouts.sandbox.building import BUILD_SECONDS, built_python
 from rollouts.sandbox.requirements import Requirements
 from webapp.claims.desk import open_desk
@@ -43,11 +42,9 @@ def runnable_spec(
     """With its files fetched and its interpreter built, of which the job's phase tells meanwhile."""
 
     def build(requirements: Requirements) -> Path:
-        cache, redact = Path(settings.COPPICE_HOME, "interpreters", str(project_id)), Redactor(secrets)
+        cache = Path(settings.COPPICE_HOME, "interpreters", str(project_id))
         seconds = min(BUILD_SECONDS, round(seconds_left(lease) - KEPT_BACK_SECONDS))
-        return built_python(
-            requirements, cache, secrets, lambda text: lease.update(phase=redact(text)), seconds
-        )
+        return built_python(requirements, cache, secrets, lambda text: lease.update(phase=text), seconds)
 
     return with_files(
         EnvironmentSpec.model_validate(stored), functools.partial(fetch_archive, project_id), build
