@@ -73,9 +73,9 @@ class Episode(BaseEpisode):
 
     def fail(self, error: BaseException | str) -> bool:
         """Reports a fault that is not the model's. The task is tried again, and is never scored 0 for it."""
-        text = error if isinstance(error, str) else "".join(traceback.format_exception(error))
+        text = error if isinstance(error, str) else _described(error)
         text = text.replace("\0", "").encode(errors="replace").decode().strip()
-        return self._report("failed", {"error": text[-MAX_ERROR_LENGTH:] or "The agent failed."})
+        return self._report("failed", {"error": text[:MAX_ERROR_LENGTH] or "The agent failed."})
 
     def renew(self) -> bool:
         """Keeps the claim for another `claim_seconds`. False if it is no longer held."""
@@ -205,3 +205,9 @@ def _plain(value: Any, field: str) -> Any:
         return json.loads(json.dumps(value, default=json_value, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise CoppiceError(f"{field}: {error}") from None
+
+
+def _described(error: BaseException) -> str:
+    """The run counts faults by their first lines."""
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0][: MAX_ERROR_LENGTH // 10]
+    return f"{cause}\n{''.join(traceback.format_exception(error))[len(cause) + 1 - MAX_ERROR_LENGTH :]}"

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -128,9 +128,15 @@ class Run(RunRecord):
         """It saves a checkpoint and ends, which `wait` waits for."""
         self.record = change_status(self._connection, self.id, "stop", wait=wait)
 
-    def resume(self, config: Mapping[str, Any] | None = None) -> None:
-        """Goes on from its checkpoint, with `config` merged in. More `steps` extend a run that has ended."""
-        body = {"config": dict(config)} if config else None
+    def resume(
+        self, config: Mapping[str, Any] | None = None, revisions: Sequence[int | None] | None = None
+    ) -> None:
+        """Goes on from its checkpoint, with `config` merged in. More `steps` extend a run that has ended.
+
+        `revisions` has one for each of its environments: a number, or None for the newest.
+        """
+        changes = {"config": dict(config or {}), "revisions": list(revisions or ())}
+        body = {name: value for name, value in changes.items() if value} or None
         self.record = change_status(self._connection, self.id, "resume", wait=False, body=body)
 
     def export(

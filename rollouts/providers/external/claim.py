@@ -17,6 +17,9 @@ from rollouts.rewards.turns import miscount
 from rollouts.types import Outcome
 
 MAX_ERROR_CHARS = 4000
+OUT_OF_TOKENS = (
+    "The model had just run out of tokens. If that is the cause, catch the error and send a low reward."
+)
 
 
 class Request(NamedTuple):
@@ -104,17 +107,15 @@ class Claim:
         verdict, access = self._verdict.result(), self._access
         if verdict.given_back:
             raise Abandoned(f"Its claim was given back. {shortened(verdict.error or '', MAX_ERROR_CHARS)}")
+        answer = answering_exchange(exchanges_of(access.policy))
         if verdict.error:
-            hint = (
-                "\nIts last prompt did not fit. If that is the model's doing, send a reward."
-                * access.context_full
-            )
+            is_cut = access.context_full or (answer and answer.reply.finish_reason == "length")
+            hint = f"\n{OUT_OF_TOKENS}" if is_cut else ""
             raise InfrastructureError(
                 f"The agent reported: {shortened(verdict.error, MAX_ERROR_CHARS)}{hint}"
             )
         if self._lost_a_reply:  # An agent that swallows the error would blame it on the model.
             raise Abandoned("The model's last reply was lost on its way to the agent.")
-        answer = answering_exchange(exchanges_of(access.policy))
         stop_reason = stop_reason_of(access, answer, timed_out=False, ending="finished its claim")
         turns = verdict.turn_rewards or (), verdict.turn_states or ()
         return Outcome([], stop_reason, verdict.info or {}, verdict.reward, *turns)
