@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from coppice import files
-from rollouts.chat import json_values
+from rollouts.chat import json_values, stop_strings
 from rollouts.engines.base import Sampling
 from rollouts.gateway import routes
 from rollouts.prompts import template_host, templates
@@ -15,6 +15,8 @@ from trainer.config.sections import EvalSettings, LoraConfig
 from webapp import errors, settings
 from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging
+from webapp.claims import api as claims
+from webapp.claims import relay
 from webapp.curation import saved_searches
 from webapp.execution import log_file
 from webapp.execution.kinds import hub_import
@@ -50,6 +52,9 @@ def test_the_page_states_the_limits_of_the_code():
         "A request's body": [settings.DATA_UPLOAD_MAX_MEMORY_SIZE],
         "An attempt's log": [log_file.MAX_CHARS >> 20],
         "A request to the gateway": [routes.MAX_BODY_BYTES],
+        "A claim's `info`; its `turn_rewards`": [claims.MAX_INFO_BYTES, claims.MAX_TURNS],
+        "An external agent's model call": [relay.CALL_SECONDS],
+        "Stop sequences of a request": [stop_strings.MAX_STOP_STRINGS, stop_strings.MAX_STOP_CHARACTERS],
         "Nesting of JSON": [*{json_bodies.MAX_DEPTH, table.MAX_DEPTH, json_values.MAX_DEPTH}],
         "Requests of one user": [settings.REQUESTS_PER_MINUTE],
         "Failed sign-ins for a name from one address": [signing_in.PER_NAME_AND_PLACE, window],

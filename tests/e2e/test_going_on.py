@@ -26,7 +26,7 @@ def test_three_steps_extended_to_six_have_the_bits_of_six(instance, environment,
     }
     extended, whole = (instance.launch(environment, tiny_model, steps=steps, **shared) for steps in (3, 6))
     halfway = weights(final(instance, extended))
-    instance.post(f"runs/{extended}/resume/", config={"steps": 6})
+    instance.command("resume", extended, "--set", "steps=6", "--newest-revision", check=True)
     assert weights(final(instance, extended)) == weights(final(instance, whole)) != halfway
     ours, theirs = (
         [(each["step"], each["loss"], each["kl"]) for each in instance.results(f"runs/{run}/metrics/")]

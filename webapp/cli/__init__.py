@@ -214,9 +214,24 @@ def pause(run: RunId, wait: Wait = False, as_json: AsJson = False, url: Url = No
 
 
 @app.command()
-def resume(run: RunId, as_json: AsJson = False, url: Url = None) -> None:
-    """Queue a paused or failed run, which goes on from its checkpoint."""
-    _change_status(run, "resume", False, as_json, url)
+def resume(
+    run: RunId,
+    as_json: AsJson = False,
+    url: Url = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as steps=200."),
+    ] = None,
+    newest_revision: Annotated[
+        bool, typer.Option("--newest-revision", help="Take each environment's newest revision.")
+    ] = False,
+) -> None:
+    """Queue a paused or failed run, which goes on from its checkpoint. With more steps, also one that has ended."""
+    from webapp.cli.runs import change_status, changes_for
+
+    with _connected(url) as client:
+        body = changes_for(client, run, settings or [], newest_revision=newest_revision)
+        change_status(client, run, "resume", wait=False, as_json=as_json, body=body)
 
 
 @export.command()

@@ -10,7 +10,9 @@ from rich.table import Column, Table
 from coppice import run as remote
 from coppice.connection import Connection
 from rollouts.errors import CoppiceError
+from trainer.config.changes import nested
 from webapp.local.terminal import console, error_console, plain, say
+from webapp.run_files.yaml_file import load_yaml
 
 COLOURS = {"running": "blue", "succeeded": "green", "paused": "yellow", "failed": "red"}
 UNWRAPPED_WIDTH = 1000
@@ -54,9 +56,35 @@ def _table(runs: list[dict[str, Any]]) -> Table:
     return table
 
 
-def change_status(client: Connection, run_id: int, action: str, *, wait: bool, as_json: bool) -> None:
+def changes_for(
+    client: Connection, run_id: int, settings: list[str], *, newest_revision: bool
+) -> dict[str, Any] | None:
+    """The body of `resume/`. A setting's value is read as in a run file."""
+    values = {}
+    for setting in settings:
+        name, _, text = setting.partition("=")
+        if not (name and text):
+            raise CoppiceError(
+                f"--set takes KEY=VALUE, such as optimizer.learning_rate=1e-5, and not '{setting}'."
+            )
+        values[name] = load_yaml(text)[0]
+    body: dict[str, Any] = {"config": nested(values)} if values else {}
+    if newest_revision:
+        body["revisions"] = [None] * len(client.record("run", run_id)["environments"])
+    return body or None
+
+
+def change_status(
+    client: Connection,
+    run_id: int,
+    action: str,
+    *,
+    wait: bool,
+    as_json: bool,
+    body: dict[str, Any] | None = None,
+) -> None:
     client.record("run", run_id)
-    run = remote.change_status(client, run_id, action, wait=wait)
+    run = remote.change_status(client, run_id, action, wait=wait, body=body)
     if as_json:
         print(json.dumps(run, indent=2))
     elif run["requested"]:

@@ -163,11 +163,15 @@ def _results(evaluation: Evaluation) -> dict[tuple[int, int], tuple[int, float]]
 
 
 def _setting(pinned: RunEnvironment) -> list[Any]:
-    return [pinned.revision.spec["prompt"], pinned.revision.spec["provider"]]
+    return [pinned.revision.spec["prompt"], pinned.revision.spec["provider"], *_files(pinned)]
 
 
-def _scoring(pinned: RunEnvironment) -> list[dict[str, Any]]:
-    return [reward for reward in pinned.revision.spec["rewards"] if reward["weight"]]
+def _scoring(pinned: RunEnvironment) -> list[Any]:
+    return [*(reward for reward in pinned.revision.spec["rewards"] if reward["weight"]), *_files(pinned)]
+
+
+def _files(pinned: RunEnvironment) -> list[Any]:
+    return [pinned.revision.spec.get(name) or None for name in ("files", "files_archive")]
 
 
 def _sampling(evaluation: Evaluation) -> list[Any]:
