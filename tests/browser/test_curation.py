@@ -35,7 +35,7 @@ def test_flat_groups_lead_to_demonstrations_and_a_warm_start(instance, page, tin
     page.click("#remedy-stronger_model")
     with stronger_model() as model:
         model.reply = lambda request: {"content": str(int(request["messages"][-1]["content"][0]) % 5 + 2000)}
-        for label, text in {"URL": model.url, "Model": "strong", "Key": "KEY"}.items():
+        for label, text in {"URL": model.url, "Model": "strong", "Secret with its key": "KEY"}.items():
             page.get_by_label(label, exact=True).fill(text)
         page.get_by_role("button", name="Start").click()
         launch = page.get_by_role("link", name="Launch a warm start on it")

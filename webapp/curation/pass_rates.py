@@ -8,6 +8,7 @@ from django.db.models import Count, Max, Min, Q, QuerySet
 
 from rollouts.errors import InvalidInput
 from trainer.config import RunConfig
+from trainer.config.changes import Effect
 from webapp.environments.models import Dataset
 from webapp.runs.models import Run, RunEnvironment
 from webapp.trajectories.models import Rollout
@@ -111,7 +112,8 @@ def pass_rates_of(
         rollouts = rollouts.filter(group__evaluation=evaluation)
     else:
         # A group has a step once it is consumed, and loses it if the run goes back to a checkpoint.
-        steps = step_min or 0, run.step if step_max is None else step_max
+        first = first_step_of_reward(run, step_max) if step_min is None else step_min
+        steps = first, run.step if step_max is None else step_max
         dataset, rollouts = played.dataset, rollouts.filter(group__step__range=steps)
     if dataset is None:
         raise InvalidInput({"split": f"The run has no such tasks of '{played.name}'."})
@@ -129,6 +131,12 @@ def _by_task(rollouts: QuerySet[Rollout], threshold: float) -> list[TaskRate]:
     )
     with limited():
         return [TaskRate(*row) for row in found.order_by("group__task")]
+
+
+def first_step_of_reward(run: Run, step: int | None = None) -> int:
+    """Since when it has had the reward of that step, or of its latest. Rates by two rewards are not to be mixed."""
+    changes = run.changes.filter(effect=Effect.SCORING, step__lt=run.step if step is None else step)
+    return int(changes.aggregate(step=Max("step", default=0))["step"]) + 1
 
 
 def samples_to_train(run: Run) -> bool:

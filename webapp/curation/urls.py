@@ -7,7 +7,6 @@ from webapp.curation import views
 pages = [
     path("runs/<int:pk>/pass-rates/", views.pass_rates, name="run-pass-rates"),
     path("runs/<int:pk>/demonstrations/", views.save_demonstrations, name="run-demonstrations"),
-    path("runs/<int:pk>/relaunch/", views.relaunch, name="run-relaunch"),
     path("environments/<int:pk>/demonstrate/", views.demonstrate, name="demonstrate"),
     path("demonstration-jobs/<int:pk>/", views.demonstration_job, name="demonstration-job"),
     path("demonstration-jobs/<int:pk>/stop/", views.stop_job, name="demonstration-job-stop"),

@@ -24,6 +24,7 @@ from webapp.curation.pass_rates import (
     ORDERS,
     PassRates,
     TaskRate,
+    first_step_of_reward,
     pass_rates_of,
     passed_over,
     samples_to_train,
@@ -31,9 +32,7 @@ from webapp.curation.pass_rates import (
 from webapp.curation.saved_searches import described, matches_in, save_search
 from webapp.environments.models import Environment
 from webapp.environments.plain_form import PlainForm, checked
-from webapp.launching.outline import clone_of
 from webapp.pages.responses import outcome_as_message, paged, problems_to, render_page, whole_number
-from webapp.pages.schema_forms import flatten
 from webapp.runs.models import Run
 from webapp.trajectories.groups import FIRST_CALLS
 from webapp.trajectories.models import Group, Rollout
@@ -56,7 +55,7 @@ RANGE_LABELS = {
 JOB_LABELS = {
     "url": "URL",
     "model": "Model",
-    "api_key_secret": "Key",
+    "api_key_secret": "Secret with its key",
     "tasks": "Tasks",
     "samples": "Rollouts of each",
     "min_reward": "Lowest reward",
@@ -76,6 +75,7 @@ def pass_rates(request: HttpRequest, pk: int) -> HttpResponse:
     context: dict[str, Any] = {
         "run": run,
         "asked": asked,
+        "first_step": first_step_of_reward(run),
         "trains": samples_to_train(run),
         "eval_steps": run.evaluations.order_by("-step").values_list("step", flat=True),
     }
@@ -150,16 +150,6 @@ def _with_questions(rates: PassRates, shown: list[TaskRate]) -> list[tuple[TaskR
         for each in rollouts.prefetch_related(Prefetch("calls", FIRST_CALLS))
     }
     return [(each, questions.get(each.task, "")) for each in shown]
-
-
-def relaunch(request: HttpRequest, pk: int) -> HttpResponse:
-    """Opens the launch form as a clone of the run, with the query's settings in place of its own."""
-    clone = clone_of(get_object_or_404(Run, pk=pk))
-    typed = {"kind": clone.kind, "name": clone.name, **flatten(clone.config, "config")}
-    for position, (environment, weight) in enumerate(clone.mix):
-        row = f"others.{position - 1}." if position else ""
-        typed |= {f"{row}environment": str(environment), f"{row}weight": str(weight)}
-    return redirect(reverse("pages:launch", query=typed | request.GET.dict()))
 
 
 def save_demonstrations(request: HttpRequest, pk: int) -> HttpResponse:

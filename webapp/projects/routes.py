@@ -102,7 +102,6 @@ ROUTES = {
     "environments/ID/demonstrate/": FORM,
     "environments/ID/edit/": FORM,
     "runs/ID/demonstrations/": FORM,
-    "runs/ID/relaunch/": FORM,
     "runs/ID/further/": FORM,
     "projects/ID/": Needs(Role.VIEWER, Role.OWNER),
     "projects/ID/audit-log/": OWNERS,

@@ -111,6 +111,7 @@ def test_it_plays_an_agent_through_the_gateway(with_jobs, start, model):
     assert said == conversation(1)
 
 
+@pytest.mark.full
 def test_a_stop_sequence_ends_the_reply(with_jobs, start, model):
     model.reply = lambda _: {"content": "3\nObservation: made up", "finish_reason": "length"}
     code = AGENT.partition("chat(")[0] + "ask([{'role': 'user', 'content': '?'}], stop=['\\nObservation'])"
@@ -118,6 +119,7 @@ def test_a_stop_sequence_ends_the_reply(with_jobs, start, model):
     assert (row["answer"], row["messages"][-1]["content"]) == ("3", "3")
 
 
+@pytest.mark.full
 def test_a_later_attempt_pays_for_no_task_again(with_jobs, start, model):
     def revoked_after_two(request):
         model.refusals += [(403, {}, "No credit.")] * (len(model.requests) == 2)
@@ -128,6 +130,7 @@ def test_a_later_attempt_pays_for_no_task_again(with_jobs, start, model):
     assert [row["answer"] for row in rows_made_by(job)] == ["3", "4"] and len(model.requests) == 4
 
 
+@pytest.mark.full
 def test_what_a_failed_job_kept_can_be_saved_once(with_jobs, api, browser, start, model):
     def fails_on_the_last(request):
         model.refusals += [(404, {}, "Gone.")] * (len(model.requests) == 2)
@@ -143,6 +146,7 @@ def test_what_a_failed_job_kept_can_be_saved_once(with_jobs, api, browser, start
     assert f"config.loss.dataset={dataset.pk}" in browser.get(f"/{path}").text
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("settings", "reply", "cause"),
     [

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tests.webapp.trajectories.conftest import said, store
+from trainer.config.changes import Effect
 from webapp.curation.pass_rates import PassRates, TaskRate
 from webapp.environments.models import Dataset
 from webapp.runs.mixing import MixEntry
@@ -62,6 +63,12 @@ def test_the_query_chooses_rollouts_and_order(api, tried):
         {"step_min": 1, "eval_step": 0},
     ):
         assert api.get(tried, query).status_code == 400
+
+
+def test_steps_under_an_earlier_reward_count_only_if_asked_for(api, run, tried):
+    run.changes.create(attempt=2, step=1, effect=Effect.SCORING)
+    assert rates(api, tried)[0] == (1, 0.5) and rates(api, tried, step_max=1) == [(0, 0), (1, 0)]
+    assert rates(api, tried, step_min=1)[:2] == [(0, 0), (1, 0.25)]
 
 
 def test_environments_of_a_mix_are_kept_apart(api, browser, owner, sums, routing):

@@ -93,6 +93,7 @@ def test_a_deterministic_run_plays_the_same_tasks_however_it_is_interrupted(rest
     assert passed_over(driver.run) == len(set(range(max(admitted))) - admitted) > 0
 
 
+@pytest.mark.full
 def test_no_task_starves_in_an_asynchronous_run_that_keeps_crashing(rest):
     driver = rest(max_staleness=1)
     driver.do("step step save step step crash step step step save step crash" + 7 * " step")

@@ -122,4 +122,4 @@ def test_the_page_warns_of_low_rewards_and_offers_the_launch(browser, run):
     assert "whatever its reward" in browser.get(path).text
     saved = browser.post(f"{path}?reward_min=1", {"name": "good"}, follow=True)
     dataset = Dataset.objects.get(name="good", row_count=1)
-    assert f"config.loss.dataset={dataset.pk}&amp;config.model=m&" in saved.text
+    assert f"clone={run.pk}&amp;config.loss.name=sft&amp;config.loss.dataset={dataset.pk}" in saved.text

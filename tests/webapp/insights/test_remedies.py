@@ -42,7 +42,7 @@ def test_the_finding_links_to_the_remedies_that_fit(api, browser, run, rewards, 
     found, page = remedies(api, run), browser.get(f"/runs/{run.pk}/health/").text
     assert list(found) == kinds
     for kind, path in found.items():
-        assert page.count(f'id="remedy-{kind}"') == 1 and browser.get(path, follow=True).status_code == 200
+        assert page.count(f'id="remedy-{kind}"') == 1 and browser.get(path).status_code == 200
 
 
 def test_rare_successes_are_put_to_use_and_crashes_come_first(api, browser, run):
@@ -88,7 +88,7 @@ def test_a_link_launches_the_run_again_with_its_remedy(api, browser, run):
     find(run)
     found = remedies(api, run)
     for kind, change in (("revisit", (4, "rollout")), ("turn_credit", (1, "turn"))):
-        assert browser.post("/runs/new/", fields_of(browser.get(found[kind], follow=True))).status_code == 302
+        assert browser.post("/runs/new/", fields_of(browser.get(found[kind]))).status_code == 302
         config = Run.objects.latest("id").config
         assert (config["revisit_flat_every"], config["advantage"]["credit"]) == change
         assert (config["model"], config["group_size"], config["seed"]) == ("m", 5, 7)

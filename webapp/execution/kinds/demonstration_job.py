@@ -12,7 +12,6 @@ from django.db.models.functions import Length
 from rollouts.collection.group_runner import Round
 from rollouts.collection.mixture import Member, Source, open_mixture
 from rollouts.collection.seeds import derive_seed
-from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.redaction import Redactor, shortened
 from rollouts.remote.config import RemoteModel
@@ -22,7 +21,7 @@ from webapp.curation.conversations import rows_of
 from webapp.curation.demonstrating import dataset_from
 from webapp.curation.models import DemonstrationJob
 from webapp.execution.secrets import Secrets, redactor_of
-from webapp.execution.sources import tasks_of
+from webapp.execution.sources import runnable_spec, tasks_of
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease
 from webapp.tables import MAX_BYTES
@@ -34,7 +33,7 @@ def perform(lease: Lease[DemonstrationJob], secrets: Secrets) -> bool:
     job = DemonstrationJob.objects.select_related("revision__environment").get(pk=lease.job_id)
     if job.dataset_id:  # An earlier attempt stored it, and its worker then shut down.
         return True
-    revision, spec = job.revision, EnvironmentSpec.model_validate(job.revision.spec)
+    revision, spec = job.revision, runnable_spec(job.revision.spec, job.project_id, secrets[0], lease)
     source = Source(revision.environment.name, spec, tasks_of(revision.dataset, spec), secrets=secrets[0])
     lease.update(phase="Starting the environment")
     asyncio.run(_Demonstrator(job, lease, redactor_of(secrets)).run(source))
