@@ -55,7 +55,7 @@ class ChatClient:
     async def complete(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> httpx.Response:
         """An `InfrastructureError` costs one rollout. Any other `CoppiceError` would meet every request alike."""
         optional = {"tools": tools or None, "temperature": self.config.temperature}
-        body = {"model": self.config.model, "messages": messages}
+        body: dict[str, Any] = {"model": self.config.model, "messages": messages}
         body |= {name: value for name, value in optional.items() if value is not None}
         obeying = retried(raises(_Throttled), pause=attrgetter("seconds"), seconds=MAX_WAIT_SECONDS)
         patiently = retried(

@@ -6,6 +6,7 @@ from webapp.projects.admin_base import EvidenceAdmin
 
 @admin.register(DemonstrationJob)
 class DemonstrationJobAdmin(EvidenceAdmin):
+    editable = ("name",)
     list_display = ["id", "name", "status", "tasks_done", "kept", "created_at"]
     list_filter = ["status"]
     search_fields = ["name"]

@@ -45,7 +45,7 @@ class PassRateFilter(APIView):
     def post(self, request: Request, pk: int) -> Response:
         """Makes a dataset of the tasks whose pass rate is in a range."""
         run, body = get_object_or_404(Run, pk=pk), validated(serializers.NewFilteredSerializer, request.data)
-        query = {name: body.pop(name) for name in serializers.RatesQuery().fields if name in body}
+        query = {name: body.pop(name) for name in serializers.RatesQuery().get_fields() if name in body}
         filtered = filter_by_pass_rate(pass_rates_of(run, **query), **body, user=user_of(request))
         return Response(serializers.FilteredSerializer(filtered).data, 201)
 

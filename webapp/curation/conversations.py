@@ -34,7 +34,8 @@ def _unweighted(message: Message) -> Message:
 
 def within_limit(rows: Iterable[Row], field: str) -> list[Row]:
     """As much as an upload may hold."""
-    kept, size = [], 0
+    kept: list[Row] = []
+    size = 0
     for row in rows:
         size += len(json.dumps(row, ensure_ascii=False))
         if size > MAX_BYTES:

@@ -19,7 +19,7 @@ def warm_start_path(environment_id: int, dataset_id: int | None = None, like: Ru
     settings = {"loss.name": "sft", **({"loss.dataset": dataset_id} if dataset_id else {})}
     trained = Run.objects.filter(environments__revision__environment=environment_id, kind=Run.Kind.TRAINING)
     alone = trained.exclude(environments__position__gt=0).order_by("id")
-    if run := alone.filter(pk=like.pk if like else None).first() or alone.last():
+    if run := alone.filter(pk=like.pk if like else 0).first() or alone.last():
         return relaunch_path(run, settings)
     query = {f"config.{name}": value for name, value in settings.items()}
     query |= {"config.model": like.config["model"]} if like else {}

@@ -132,7 +132,7 @@ def _with_tasks(ids: list[int], dataset: Dataset) -> Iterator[tuple[Rollout, typ
     for start in range(0, len(ids), LOADED_AT_ONCE):
         some = rollouts.filter(pk__in=ids[start : start + LOADED_AT_ONCE])
         loaded = list(some.prefetch_related(Prefetch("calls", _CALLS)))
-        indices = {each.group.task for each in loaded}
+        indices = {each.group.task or 0 for each in loaded}
         tasks: dict[Any, Any] = dict(dataset.tasks.filter(index__in=indices).values_list("index", "data"))
         yield from ((each, tasks[each.group.task]) for each in loaded)
 

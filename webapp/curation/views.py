@@ -71,7 +71,9 @@ JOBS_SHOWN = 10
 def pass_rates(request: HttpRequest, pk: int) -> HttpResponse:
     """The query says which rates are shown, and a POST to it filters the dataset by them."""
     run = get_object_or_404(Run.objects.prefetch_related("environments"), pk=pk)
-    asked = {name: request.GET[name] for name in serializers.RatesQuery().fields if request.GET.get(name)}
+    asked = {
+        name: request.GET[name] for name in serializers.RatesQuery().get_fields() if request.GET.get(name)
+    }
     context: dict[str, Any] = {
         "run": run,
         "asked": asked,

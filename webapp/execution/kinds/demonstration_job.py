@@ -80,7 +80,8 @@ class _Demonstrator:
 
     @patiently
     def _record(self, group: Group, task: Row) -> None:
-        rows, kept, rejected = [], 0, []
+        rows: list[Row] = []
+        kept, rejected = 0, []
         for rollout in group.rollouts:
             if rollout.reward is None:
                 continue
