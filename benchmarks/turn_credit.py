@@ -9,10 +9,11 @@ from typing import Annotated, ClassVar
 
 import typer
 
-from rollouts import Outcome, Policy, Provider, ProviderSettings, Resources, Task
+from rollouts import Outcome, Policy, Provider, Resources, Task
 from rollouts.collection.mixture import Source
 from rollouts.environment import EnvironmentSpec
 from rollouts.prompts.tasks import Tasks
+from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.rewards.config import EnvironmentReward
 from trainer.config import RunConfig
 from trainer.jobs.training import TrainingJob, open_training
@@ -45,8 +46,9 @@ class Sorting(Provider):
         return Outcome(messages, turn_rewards=rewards)
 
 
-class SortingConfig(ProviderSettings):
-    kind: str = "sorting"
+class SortingConfig(SingleTurnConfig):
+    """It borrows a registered kind, which saves installing a package."""
+
     needs_prompt: ClassVar[bool] = False
 
     def open(self, resources: Resources) -> AbstractAsyncContextManager[Provider]:
@@ -101,7 +103,7 @@ def main(
     seeds: int = 3,
     credit: Annotated[list[str] | None, typer.Option(help="Both, unless set.")] = None,
 ) -> None:
-    print(f"| Credit | Seed | Steps to {target} | Held-out reward, every second step |\n|---|---|---|---|")
+    print(f"| Credit | Seed | Steps to {target} | Held-out reward at each step |\n|---|---|---|---|")
     for name in credit or ["rollout", "turn"]:
         for seed in range(seeds):
             settings = {
@@ -111,7 +113,7 @@ def main(
                 "groups_per_step": 2,
                 "max_staleness": 0,
             }
-            settings |= {"sampling": {"max_tokens": 3}, "eval": {"every": 2}, "checkpoints": {"every": None}}
+            settings |= {"sampling": {"max_tokens": 3}, "eval": {"every": 1}, "checkpoints": {"every": None}}
             found = asyncio.run(
                 curve(RunConfig.model_validate(settings | {"advantage": {"credit": name}}), target)
             )
