@@ -15,7 +15,7 @@ from rollouts.errors import CoppiceError
 from rollouts.gateway.server import Gateway
 from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Resources
-from rollouts.providers.external.provider import OpenDesk
+from rollouts.providers.external.desk import OpenDesk
 from rollouts.redaction import Redactor
 from rollouts.rewards.scorer import open_scorer
 from rollouts.runtime.descriptors import spare_descriptors

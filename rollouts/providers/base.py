@@ -12,7 +12,7 @@ from rollouts.types import Outcome, Row, Task
 
 if TYPE_CHECKING:
     from rollouts.gateway.server import Gateway
-    from rollouts.providers.external.provider import OpenDesk
+    from rollouts.providers.external.desk import OpenDesk
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from rollouts.providers.base import ProviderSettings
 from rollouts.providers.command import CommandConfig
-from rollouts.providers.external.config import ExternalConfig
+from rollouts.providers.external.provider import ExternalConfig
 from rollouts.providers.reasoning_gym import ReasoningGymConfig
 from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.providers.tools import ToolsConfig

@@ -26,8 +26,7 @@ from rollouts.modeling.files import model_folder
 from rollouts.modeling.loading import context_length_of
 from rollouts.policy import Policy, exchanges_of
 from rollouts.providers.base import Provider
-from rollouts.providers.external.config import ExternalConfig
-from rollouts.providers.external.provider import ONLY_IN_A_RUN
+from rollouts.providers.external.provider import ONLY_IN_A_RUN, ExternalConfig
 from rollouts.redaction import Redactor
 from rollouts.rewards.probes import probe_rewards
 from rollouts.rewards.scorer import open_scorer

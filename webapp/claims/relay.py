@@ -74,7 +74,10 @@ class _Call:
         headers = {name: self._headers[name] for name in PASSED_HEADERS if name in self._headers}
         if not await line.send(claim, "call", body, method=self._method, path=self._path, headers=headers):
             raise Unauthorized(LAPSED)
-        answering, hanging_up = map(asyncio.ensure_future, (self._pass_back(line, claim), self._receive()))
+        answering, hanging_up = (
+            asyncio.create_task(self._pass_back(line, claim)),
+            asyncio.ensure_future(self._receive()),
+        )
         try:
             await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
             if answering.done():

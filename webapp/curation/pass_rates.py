@@ -7,7 +7,6 @@ from typing import NamedTuple
 from django.db.models import Count, Max, Min, Q, QuerySet
 
 from rollouts.errors import InvalidInput
-from trainer.config import RunConfig
 from trainer.config.changes import Effect
 from webapp.environments.models import Dataset
 from webapp.runs.models import Run, RunEnvironment
@@ -140,12 +139,7 @@ def first_step_of_reward(run: Run, step: int | None = None) -> int:
 
 
 def samples_to_train(run: Run) -> bool:
-    return run.kind == Run.Kind.TRAINING and not is_supervised(run)
-
-
-def is_supervised(run: Run) -> bool:
-    config = run.parsed_config()
-    return isinstance(config, RunConfig) and not config.loss.samples_rollouts
+    return run.kind == Run.Kind.TRAINING and not run.is_supervised
 
 
 def pass_threshold_of(run: Run) -> float:

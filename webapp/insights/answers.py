@@ -9,7 +9,7 @@ from typing import Literal
 
 from django.utils import timezone
 
-from webapp.curation.pass_rates import is_supervised, passed_over
+from webapp.curation.pass_rates import passed_over
 from webapp.insights import rules
 from webapp.insights.history import first_and_latest_evaluation, window_of
 from webapp.insights.models import Finding
@@ -65,7 +65,7 @@ def answers_of(run: Run, findings: Sequence[Finding]) -> Answers:
 def moving(run: Run, steps: Sequence[Record]) -> Answer:
     pace = median(values_of(steps, "step_seconds") or [0])
     facts = {"Step time": duration(pace)} if pace else {}
-    facts |= {} if is_supervised(run) else bottleneck(steps)
+    facts |= {} if run.is_supervised else bottleneck(steps)
     if run.status in AT_REST:
         text = first_line(run.error) or run.phase or f"It has done {run.step:,} step{'s' * (run.step != 1)}."
         return Answer(*AT_REST[run.status], text, facts)
@@ -106,7 +106,7 @@ def bottleneck(steps: Sequence[Record]) -> dict[str, str]:
 
 
 def _awaited(run: Run) -> str:
-    if is_supervised(run):
+    if run.is_supervised:
         return f"The learner is computing step {run.step + 1:,}."
     pending = run.groups.filter(status__in=PENDING).values_list("status", "version")
     playing = [version for status, version in pending if status == Group.Status.OPEN]

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from django.db import transaction
 
 from trainer.config.changes import Effect
-from webapp.curation.pass_rates import is_supervised
 from webapp.insights import rules
 from webapp.insights.history import steps_within, window_of
 from webapp.insights.models import Finding
@@ -37,7 +36,7 @@ def review_evaluation(run: Run, latest: Evaluation) -> None:
         spans = (best.step + 1, best.step + rules.STRETCH), (latest.step - rules.STRETCH + 1, latest.step)
         steps = steps_within(run, *spans)
         symptoms = rules.after_evaluation(
-            best.summary(), latest.summary(), earlier.count() + 1, steps, is_supervised=is_supervised(run)
+            best.summary(), latest.summary(), earlier.count() + 1, steps, is_supervised=run.is_supervised
         )
         _keep(run, latest.step, symptoms)
         Finding.objects.filter(run=run, kind=rules.HELD_OUT_FALLS, last_step__lt=latest.step).update(

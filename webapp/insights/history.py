@@ -3,7 +3,6 @@
 from django.db.models import Q
 
 from trainer.config.changes import Effect
-from webapp.curation.pass_rates import is_supervised
 from webapp.insights.rules import STRETCH, Window
 from webapp.insights.trends import Record
 from webapp.runs.models import Run
@@ -28,7 +27,7 @@ def window_of(run: Run) -> Window:
     rewards = [each for spec in specs for each in spec["rewards"]]
     weighted = {each["name"] or each["kind"] for each in rewards if each["weight"]}
     watched = sorted({each["name"] or each["kind"] for each in rewards} - weighted)
-    groups, supervised = run.config.get("groups_per_step", 1), is_supervised(run)
+    groups, supervised = run.config.get("groups_per_step", 1), run.is_supervised
     return Window(steps, groups, _rounding_gap(run), watched, bool(weighted) and not supervised, supervised)
 
 

@@ -21,13 +21,9 @@ def for_another_loss(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if name not in OF_ONE_LOSS}
 
 
-def is_supervised(run: Run) -> bool:
-    return isinstance(config := run.parsed_config(), RunConfig) and not config.loss.samples_rollouts
-
-
 def continue_with_rl(run: Run, *, user: User) -> Run:
     """Forks its best checkpoint, or else its last, with the default loss."""
-    if not is_supervised(run):
+    if not run.is_supervised:
         raise Conflict("This run is no supervised one. Fork a checkpoint instead.")
     best = run.checkpoints.filter(step__in=run.best_steps()[:1]).first()
     if not (checkpoint := best or run.checkpoints.order_by("step").last()):

@@ -15,7 +15,6 @@ from webapp.environments.models import Dataset, Environment
 from webapp.environments.plain_form import PlainForm, checked
 from webapp.errors import Conflict
 from webapp.insights import dashboard
-from webapp.launching.warm_start import is_supervised
 from webapp.pages.responses import paged, problems_to, render_page, whole_number
 from webapp.projects.code import may_write_code
 from webapp.projects.context import listed
@@ -49,7 +48,6 @@ def run_list(request: HttpRequest) -> HttpResponse:
 def run_detail(request: HttpRequest, pk: int) -> HttpResponse:
     run = get_object_or_404(with_environments(Run.objects.select_related("checkpoint__run")), pk=pk)
     context = dashboard.page_of(run, everything="all" in request.GET)
-    context["is_supervised"] = is_supervised(run)
     context["changes"] = run.changes.select_related("created_by")
     if run.kind == Run.Kind.TRAINING and run.status not in FINAL:
         context["newer_revisions"] = newer_revisions(run)

@@ -138,7 +138,7 @@ class Call(models.Model):
     is_turn = models.BooleanField(
         default=True, help_text="False for a side call, or a reply that nobody received."
     )
-    state = SafeTextField(
+    state = SafeTextField(  # type: ignore[misc]
         null=True, blank=True, help_text="The provider's name for the state that the turn began in."
     )
     reward = models.FloatField(null=True, blank=True, help_text="The turn's own.")

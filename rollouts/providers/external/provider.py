@@ -1,33 +1,35 @@
 """Offers each rollout to an agent, and waits for its reward."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Any, Protocol, TypeAlias
+from typing import ClassVar, Literal
 
 import aiohttp
+from pydantic import Field
 
 from rollouts.errors import CoppiceError
 from rollouts.policy import Policy
 from rollouts.prompts.templates import messages_for_agent
-from rollouts.providers.base import Provider, Resources
+from rollouts.providers.base import Provider, ProviderSettings, Resources
 from rollouts.providers.external.claim import Claim
-from rollouts.providers.external.config import ExternalConfig
+from rollouts.providers.external.desk import Desk
 from rollouts.types import Outcome, Task
 
 ONLY_IN_A_RUN = "Its episodes are played by your own agent, which can claim them only from a run."
 
 
-class Desk(Protocol):
-    """Where agents ask for tasks."""
+class ExternalConfig(ProviderSettings):
+    """Your agent runs in your own process: it claims a task, calls the model, and sends a reward."""
 
-    async def next_agent(self) -> None:
-        """Returns once an agent waits for a task. The next `lend` goes to it."""
+    kind: Literal["external"] = "external"
+    needs_prompt: ClassVar[bool] = False
+    has_reward: ClassVar[bool] = True
+    descriptors_per_rollout: ClassVar[int] = 3
+    claim_seconds: float = Field(300, ge=1, le=604_800)
+    """A claim lapses this long after its last model call or renewal, and its task is offered again."""
 
-    def lend(self, claim: Claim, shown: dict[str, Any]) -> AbstractAsyncContextManager[None]:
-        """Gives that agent the claim, and passes its requests on while the block lasts. May raise `Abandoned`."""
-
-
-OpenDesk: TypeAlias = Callable[[], AbstractAsyncContextManager[Desk]]
+    def open(self, resources: Resources) -> AbstractAsyncContextManager[Provider]:
+        return open_external(self, resources)
 
 
 @asynccontextmanager

@@ -94,6 +94,10 @@ class Run(ProjectRecord, Job):
         return len(self.environments.all()) > 1
 
     @property
+    def is_supervised(self) -> bool:
+        return isinstance(config := self.parsed_config(), RunConfig) and not config.loss.samples_rollouts
+
+    @property
     def has_external_agents(self) -> bool:
         specs = self.environments.values_list("revision__spec", flat=True)
         return any(spec["provider"]["kind"] == "external" for spec in specs)

@@ -54,7 +54,7 @@ export class RunCurves {
     if ("smooth" in figure.dataset) {
       const faint = count >= SMOOTH_FROM_STEPS;
       const average = { name: "Smoothed", values: lines[0].smoothed, hue: 0 };
-      return [{ ...lines[0], name: "Reward", faint }, ...(faint ? [average] : [])];
+      return [{ ...lines[0], name: metric === "loss" ? "Loss" : "Reward", faint }, ...(faint ? [average] : [])];
     }
     if (!("series" in figure.dataset)) return lines;
     // An environment has one colour in every figure.
