@@ -5,6 +5,7 @@ environment:
   dataset: questions.jsonl
   eval_dataset: held_out.jsonl
   hidden_columns: [sql, answer]
+  prompt: {user: "{{ question }}"}
   files: {shop: {file: project/shop}}
   provider:
     kind: tools
