@@ -53,6 +53,9 @@ class Claims:
                 self._at_end()
                 break
             if claim:
+                _, gateway, path = claim["base_url"].rpartition("/gateway/")
+                if gateway:  # A proxy may hide from the server the address at which it is reached.
+                    claim["base_url"] = self._connection.url + gateway + path
                 return self._hold(Episode(claim, self._connection, self._forget))
         return None
 

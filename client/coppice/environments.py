@@ -11,6 +11,7 @@ from coppice import files
 from coppice.connection import Connection
 from coppice.errors import CoppiceError
 from coppice.records import Dataset, Json
+from coppice.references import Places
 from coppice.source import source_of
 from coppice.tables import MAX_NAME_LENGTH, as_file, upload
 
@@ -51,13 +52,20 @@ def define(settings: Mapping[str, Any], default_name: str, scratch: Path) -> Def
     if isinstance(spec.get("provider"), str):
         spec["provider"] = {"kind": spec["provider"]}
     spec = _with_paths(spec, "provider", "verify")
-    has_files = bool(spec.get("files") or spec.get("files_archive"))
+    places = _places(spec)
     if "tools" in spec:
-        spec["provider"] = _tools(_listed(spec.pop("tools")), spec.get("provider", {}), has_files)
+        spec["provider"] = _tools(_listed(spec.pop("tools")), spec.get("provider", {}), places)
     if "rewards" in spec:
         rewards = enumerate(_listed(spec["rewards"]))
-        spec["rewards"] = [_reward(each, f"rewards.{index}", has_files) for index, each in rewards]
+        spec["rewards"] = [_reward(each, f"rewards.{index}", places) for index, each in rewards]
     return Definition(name, {key: _dataset(each, key, scratch) for key, each in data.items()}, spec, secrets)
+
+
+def _places(spec: Json) -> Places | None:
+    try:
+        return files.places_of(spec.get("files")) if spec.get("files") or spec.get("files_archive") else None
+    except files.FilesError as error:
+        raise CoppiceError(f"files: {error}") from None
 
 
 def _listed(given: Any) -> list[Any]:
@@ -82,18 +90,18 @@ def _dataset(given: Any, key: str, scratch: Path) -> Path | int:
     return given if type(given) is int else as_file(given, key, scratch)
 
 
-def _reward(given: Any, place: str, has_files: bool) -> Any:
+def _reward(given: Any, place: str, places: Places | None) -> Any:
     settings = {"function": given} if callable(given) else given
     if not isinstance(settings, Mapping) or not callable(function := settings.get("function")):
         return settings
-    code, name = source_of([function], place, has_files=has_files), function.__name__
+    code, name = source_of([function], place, places), function.__name__
     return {"kind": "python", "name": name, **settings, "function": name, "code": code}
 
 
-def _tools(tools: list[Any], provider: Mapping[str, Any], has_files: bool) -> Json:
+def _tools(tools: list[Any], provider: Mapping[str, Any], places: Places | None) -> Json:
     if provider.get("kind", "tools") != "tools" or "code" in provider:
         raise CoppiceError("tools: They are the code of the provider `tools`, so give no other kind or code.")
-    settings = {**provider, "kind": "tools", "code": source_of(tools, "tools", has_files=has_files)}
+    settings = {**provider, "kind": "tools", "code": source_of(tools, "tools", places)}
     if any(map(inspect.isclass, tools)):
         if len(tools) > 1:
             raise CoppiceError("tools: Give functions, or one class whose methods are the tools.")

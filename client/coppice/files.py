@@ -72,6 +72,19 @@ def digest(path: Path) -> str:
         raise FilesError(_explained(error)) from None
 
 
+def places_of(files: Any) -> dict[Path, PurePosixPath]:
+    """Where on a worker each file and folder will be that a `files` setting uploads."""
+    try:
+        found = _gathered(_take_paths({"files": files}), strict=False)
+    except OSError as error:
+        raise FilesError(_explained(error)) from None
+    places: dict[Path, PurePosixPath] = {}
+    for name, file in found.items():
+        path, place = file.path.resolve(), PurePosixPath(name)
+        places.update([(path, place), *zip(path.parents, place.parents, strict=False)][: file.depth + 1])
+    return places
+
+
 def _name_of(path: str | os.PathLike[str]) -> str:
     """Where an item of a list goes: to the same relative path, or under its last part if it lies elsewhere."""
     plain = Path(os.path.normpath(path))

@@ -11,14 +11,16 @@ import site
 import sys
 import sysconfig
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath
 from types import ModuleType
 from typing import Any
 
 SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
 MIN_SECRET_LENGTH = 8
+Places = Mapping[Path, PurePosixPath]
+"""Where on a worker each file and folder will be that is uploaded with the environment."""
 
 
 class CannotTravel(Exception):
@@ -76,11 +78,25 @@ def import_of(name: str, value: Any) -> str | None:
     return None
 
 
-def literal_of(value: Any, within: tuple[int, ...] = ()) -> str:
+def project_import_of(name: str, value: Any, places: Places) -> str | None:
+    """For a function or a class of an uploaded module, which may need its own file's place and its objects."""
+    module, original = sys.modules.get(value.__module__), getattr(value, "__name__", name)
+    if not (file := getattr(module, "__file__", None)) or getattr(module, original, None) is not value:
+        return None
+    place = places.get(Path(file).resolve(), "")
+    if not re.fullmatch(rf"(src/)?{value.__module__.replace('.', '/')}(/__init__)?\.py", str(place)):
+        return None  # A worker would not find it under this name.
+    return f"from {value.__module__} import {original}" + ("" if original == name else f" as {name}")
+
+
+def literal_of(value: Any, places: Places, within: tuple[int, ...] = ()) -> str:
     """An expression for the value as it is now."""
     kind = type(value)
     if kind is str:
         _refuse_secret(value)
+    if place := _place_of(value, places):  # This machine's path is missing on a worker, or is not pinned.
+        path = f"__import__('pathlib').Path(__file__).parent.joinpath({str(place)!r})"
+        return f"str({path})" if kind is str else path
     if value is None or kind in (bool, int, str, bytes, range):
         return repr(value)
     if kind is float:
@@ -102,7 +118,7 @@ def literal_of(value: Any, within: tuple[int, ...] = ()) -> str:
         raise CannotTravel(
             f"It holds a {kind.__name__}, and only plain data can be sent. Make it inside the function."
         )
-    part = functools.partial(literal_of, within=(*within, id(value)))
+    part = functools.partial(literal_of, places=places, within=(*within, id(value)))
     if kind is dict:
         return "{" + ", ".join(f"{part(key)}: {part(each)}" for key, each in value.items()) + "}"
     parts = [part(each) for each in value]
@@ -110,6 +126,15 @@ def literal_of(value: Any, within: tuple[int, ...] = ()) -> str:
         return f"[{', '.join(parts)}]"
     # A set is sorted, so that the same code has the same fingerprint in every process.
     return f"{kind.__name__}([{', '.join(parts if kind is tuple else sorted(parts))}])"
+
+
+def _place_of(value: Any, places: Places) -> PurePosixPath | None:
+    """Text counts as a path only if it is absolute."""
+    if places and isinstance(value, PurePath | str):
+        with suppress(OSError, ValueError):
+            if isinstance(value, PurePath) or Path(value).is_absolute():
+                return places.get(Path(value).resolve())
+    return None
 
 
 def _refuse_secret(text: str) -> None:

@@ -11,10 +11,19 @@ import symtable
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from coppice.errors import CoppiceError
-from coppice.references import CannotTravel, import_of, is_own, literal_of, module_imports
+from coppice.references import (
+    CannotTravel,
+    Places,
+    import_of,
+    is_own,
+    literal_of,
+    module_imports,
+    project_import_of,
+)
 
 Node = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
@@ -28,9 +37,9 @@ class Written:
     namespace: dict[str, Any]
 
 
-def source_of(wanted: Sequence[Any], place: str, *, has_files: bool = False) -> str:
-    """With `has_files`, the user's own modules are taken to be among the environment's files."""
-    module = _Module(has_files)
+def source_of(wanted: Sequence[Any], place: str, files: Places | None = None) -> str:
+    """`files` is None if the environment has none. Otherwise the user's own modules are taken to be among them."""
+    module = _Module(files, wanted)
     for each in wanted:
         name = getattr(each, "__name__", type(each).__name__)
         try:
@@ -41,8 +50,10 @@ def source_of(wanted: Sequence[Any], place: str, *, has_files: bool = False) -> 
 
 
 class _Module:
-    def __init__(self, has_files: bool) -> None:
-        self._has_files = has_files
+    def __init__(self, files: Places | None, wanted: Sequence[Any]) -> None:
+        self._has_files, self._places = files is not None, files or {}
+        self._homes = {"__main__", *(getattr(each, "__module__", None) for each in wanted)}
+        """These are never imported, since a script would launch its run again."""
         self._bound: dict[str, Any] = {}
         self._imports: set[str] = set()
         self._values: list[str] = []
@@ -62,6 +73,10 @@ class _Module:
         for used, is_needed in _global_names(written).items():
             if used in written.namespace and used != name and not used.startswith("__"):
                 self._refer(used, written)
+            elif used == "__file__":
+                folder = Path(written.namespace.get(used, "")).resolve().parent
+                if self._places.get(folder) != PurePosixPath():  # There a worker's `__file__` lies.
+                    raise CannotTravel(f"{name} uses `__file__`. Give its folder as `files`.")
             elif is_needed and used != name and not hasattr(builtins, used):
                 raise CannotTravel(f"{name} uses `{used}`, which is not defined at the top of its module.")
         self._definitions[name] = written.text, list(_evaluated_at_once(written.node))
@@ -73,12 +88,16 @@ class _Module:
                 self._is_new(name, value)
                 self._imports.update(module_imports(name, value, user.node, self._has_files))
             elif is_own(value):
-                self.define(name, value)
+                may_import = value.__module__ not in self._homes
+                if not (may_import and (statement := project_import_of(name, value, self._places))):
+                    self.define(name, value)
+                elif self._is_new(name, value):
+                    self._imports.add(statement)
             elif self._is_new(name, value):
                 if statement := import_of(name, value):
                     self._imports.add(statement)
                 else:
-                    self._values.append(f"{name} = {literal_of(value)}")
+                    self._values.append(f"{name} = {literal_of(value, self._places)}")
         except CannotTravel as problem:
             raise CannotTravel(f"{user.node.name} uses `{name}`. {problem}") from None
 

@@ -56,7 +56,8 @@ class Desk:
         self.claims += 1
         self.held[claim := str(self.claims)] = task = self.offered.popleft()
         self.most_held = max(self.most_held, len(self.held))
-        names = dict.fromkeys(["base_url", "api_key", "model", "environment"], "x")
+        names = dict.fromkeys(["api_key", "model", "environment"], "x")
+        names["base_url"] = f"http://behind-the-proxy.invalid/gateway/{claim}/v1"
         facts = {"messages": [], "seed": 0, "held_out": False, "claim_seconds": self.claim_seconds}
         return 201, {"id": claim, "task": {"n": task}, **names, **facts}
 

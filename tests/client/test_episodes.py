@@ -190,3 +190,9 @@ def test_ctrl_c_gives_every_episode_back(desk, agent):
         finally:
             program.kill()
     assert not desk.rewards and desk.errors == ["The agent's program was stopped."] * 2
+
+
+def test_the_model_is_called_at_the_address_at_which_the_server_was_reached(desk, run):
+    desk.offer(1)
+    with next(run.episodes()) as episode:
+        assert episode.base_url == f"{desk.url}/gateway/{episode.id}/v1"

@@ -1,11 +1,14 @@
 import importlib.util
+import subprocess
 import sys
 
 import pytest
 
 import coppice
+from coppice.environments import define
 from coppice.source import source_of
 from rollouts.sandbox.config import public_definitions
+from tests.support.archives import write_tree
 
 SCRIPT = '''
 import collections
@@ -164,4 +167,36 @@ def test_what_cannot_travel_is_refused(script, name, message):
 
 
 def test_an_own_module_is_imported_from_the_environments_files(script):
-    assert source_of([script.by_module], "tools", has_files=True).startswith("import helpers\n")
+    assert source_of([script.by_module], "tools", {}).startswith("import helpers\n")
+
+
+PROJECT = {
+    "data/price.txt": "7",
+    "priced/__init__.py": "from pathlib import Path\ndef price(): return Path(__file__).with_name('p').read_text()",
+    "priced/p": "8",
+    "q": "9",
+    "scoring.py": """import os
+from pathlib import Path
+from priced import price
+
+FOLDER, TEXT = Path(__file__).parent / "data", os.path.join(os.path.dirname(__file__), "data/price.txt")
+
+def reward():
+    files = [FOLDER / "price.txt", Path(TEXT), Path(__file__).with_name("q")]
+    return price() + "".join(each.read_text() for each in files)
+""",
+}
+
+
+def test_a_function_reads_the_workers_copy_of_its_project(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(here := write_tree(tmp_path / "here", PROJECT))
+    reward = importlib.import_module("scoring").reward
+    del sys.modules["scoring"]
+    try:
+        (sent,) = define({"files": here, "rewards": reward}, "name", tmp_path).spec["rewards"]
+        with pytest.raises(coppice.CoppiceError, match="Give its folder as `files`"):
+            source_of([reward], "rewards.0")
+    finally:
+        del sys.modules["priced"]
+    (script := here.rename(tmp_path / "there") / "user_code.py").write_text(f"{sent['code']}print(reward())")
+    assert subprocess.check_output([sys.executable, script], text=True) == "8779\n"

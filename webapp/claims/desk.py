@@ -27,7 +27,7 @@ async def open_desk(run: Lease[Run], environment: str) -> AsyncIterator["BrokerD
         desk = BrokerDesk(broker, run, environment)
         try:
             async with asyncio.TaskGroup() as tasks:
-                beside = [tasks.create_task(each) for each in (desk.serve(), desk.beat())]
+                beside = [tasks.create_task(each) for each in (desk.serve(), desk.beat(), desk.report())]
                 yield desk
                 for task in beside:
                     task.cancel()
@@ -46,7 +46,7 @@ class BrokerDesk:
         """The channels of those that have been taken off the broker's list."""
         self._in_order = asyncio.Lock()
         self._unclaimed, self._has_lent = 0, False
-        self._said_waiting: bool | None = None
+        self._is_waiting = False
         self._phase_before = "Training"
 
     async def next_agent(self) -> None:
@@ -106,7 +106,7 @@ class BrokerDesk:
                 await self._say(channel, {})
 
     async def beat(self) -> None:
-        """Shows that this desk is there, and says on the run's page when no agent is at any of the run's desks."""
+        """Shows that this desk is there. It never waits for the database, or its claims would seem to have ended."""
         attended = self._names.of("attended")
         while True:
             if (self._unclaimed or self._claims) and not any(each.calls for each in self._claims.values()):
@@ -116,9 +116,15 @@ class BrokerDesk:
                 if self._claims or self._has_lent:
                     self._has_lent = False
                     await self._broker.set(attended, 1, ex=2 * BEAT_SECONDS)
-                is_waiting = bool(self._unclaimed) and not await self._broker.exists(attended)
-                if is_waiting or self._said_waiting is not False:
-                    await self._show(is_waiting)
+                self._is_waiting = bool(self._unclaimed) and not await self._broker.exists(attended)
+            await asyncio.sleep(BEAT_SECONDS)
+
+    async def report(self) -> None:
+        """Says on the run's page when no agent is at any of the run's desks."""
+        may_be_shown = True  # By a desk that was killed.
+        while True:
+            if self._is_waiting or may_be_shown:
+                await self._show(may_be_shown := self._is_waiting)
             await asyncio.sleep(BEAT_SECONDS)
 
     @patiently
@@ -129,7 +135,6 @@ class BrokerDesk:
                 run.change(phase=WAITING)
             elif not is_waiting and run.phase == WAITING:
                 run.change(phase=self._phase_before)
-        self._said_waiting = is_waiting
 
     async def _pop(self, *name: str) -> bytes | None:
         try:

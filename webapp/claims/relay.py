@@ -7,12 +7,14 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from django.conf import settings
 from redis import RedisError
 
 from rollouts.gateway.anthropic_messages import AnthropicMessages
 from rollouts.gateway.dialect import Dialect
 from rollouts.gateway.refusals import Refusal, Unauthorized
 from webapp.accounts.authentication import bearer_secret
+from webapp.api.body_limit import too_large
 from webapp.claims import wire
 from webapp.claims.handler import UNAVAILABLE
 from webapp.claims.requests import Line, open_line
@@ -63,11 +65,13 @@ class _Call:
 
     async def _body(self) -> bytes | None:
         """None if the agent has hung up."""
-        pieces = []
+        body, limit = bytearray(), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
         while (message := await self._receive())["type"] == "http.request":
-            pieces.append(message.get("body", b""))
+            body += message.get("body", b"")
+            if len(body) > limit:  # What calls itself an upload has got this far, and would fill the broker.
+                raise Refusal(413, "request_too_large", too_large("body", limit))
             if not message.get("more_body"):
-                return b"".join(pieces)
+                return bytes(body)
         return None
 
     async def _pass_on(self, line: Line, claim: ClaimId, body: bytes) -> None:

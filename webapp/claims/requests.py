@@ -68,19 +68,25 @@ async def open_line(run: int) -> AsyncIterator[Line]:
 
 async def wait_for_claim(run: int, has_ended: Callable[[], Awaitable[bool]]) -> dict[str, Any] | None:
     async with open_line(run) as line:
-        waiting, deadline = line.names.of("waiting"), time.monotonic() + CLAIM_SECONDS - BEAT_SECONDS
+        waiting, deadline = line.names.of("waiting"), time.monotonic() + CLAIM_SECONDS - 3 * BEAT_SECONDS
         await line.broker.pipeline().rpush(waiting, line.channel).expire(waiting, 2 * CLAIM_SECONDS).execute()
-        heard = None
         try:
-            # A desk first says nothing, to learn whether this agent is still here.
-            while (heard := await line.hear()) or (time.monotonic() < deadline and not await has_ended()):
-                if heard and heard[0]:
-                    return heard[0]
-            return None
-        finally:
-            if not heard:
-                with suppress(RedisError):
-                    await line.broker.lrem(waiting, 1, line.channel)
+            while not (claim := await _offer(line)) and time.monotonic() < deadline and not await has_ended():
+                pass
+        except BaseException:
+            with suppress(RedisError):
+                await line.broker.lrem(waiting, 1, line.channel)
+            raise
+        if claim or await line.broker.lrem(waiting, 1, line.channel):
+            return claim
+        return await _offer(line)  # A desk has just chosen this agent, and its task would wait to lapse.
+
+
+async def _offer(line: Line) -> dict[str, Any] | None:
+    """A desk first says nothing, to learn whether the agent is still here."""
+    while (heard := await line.hear()) and not heard[0]:
+        pass
+    return heard[0] if heard else None
 
 
 async def ask(claim: ClaimId, verb: str, **fields: Any) -> dict[str, Any]:

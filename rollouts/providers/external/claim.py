@@ -64,7 +64,9 @@ class Claim:
         self.calls: dict[str, tuple[asyncio.Task[None], Deliver]] = {}
         """Those whose answer the agent still waits for."""
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turns, self._lost_a_reply = 0, False
+        self._received: set[str] = set()
+        """The calls whose answer reached the agent."""
+        self._lost_a_reply = False
         self.renew()
 
     def renew(self) -> None:
@@ -79,12 +81,14 @@ class Claim:
     def hang_up(self, name: str) -> None:
         if call := self.calls.pop(name, None):
             call[0].cancel()
-            self.renew()
+        self._received.discard(name)  # Its reply may have been on the way.
+        self.renew()
 
     def finish(self, verdict: Verdict) -> None:
+        turns = sum(map(self._is_turn, self._received))
         for name in ("turn_rewards", "turn_states"):
-            if not verdict.error and (given := getattr(verdict, name)) and len(given) != self._turns:
-                raise InvalidInput({name: f"There are {miscount(len(given), name, self._turns)}"})
+            if not verdict.error and (given := getattr(verdict, name)) and len(given) != turns:
+                raise InvalidInput({name: f"There are {miscount(len(given), name, turns)}"})
         self.is_open = False
         self._verdict.set_result(verdict)
 
@@ -105,6 +109,11 @@ class Claim:
 
     def outcome(self) -> Outcome:
         verdict, access = self._verdict.result(), self._access
+        for (
+            name,
+            exchange,
+        ) in access.receipts.items():  # To the gateway, a reply is delivered once it is here.
+            exchange.call.trained &= name in self._received
         if verdict.given_back:
             raise Abandoned(f"Its claim was given back. {shortened(verdict.error or '', MAX_ERROR_CHARS)}")
         answer = answering_exchange(exchanges_of(access.policy))
@@ -121,29 +130,25 @@ class Claim:
         return Outcome([], stop_reason, verdict.info or {}, verdict.reward, *turns)
 
     async def _call(self, name: str, request: Request, deliver: Deliver) -> None:
-        """The gateway counts a reply as delivered once it is here, so one that goes no further is taken back."""
-        access, is_delivered = self._access, False
         try:
-            try:
-                answer = await self._ask_gateway(name, request, deliver)
-            except (aiohttp.ClientError, ValueError) as error:
-                answer = Part(502, "text/plain", f"The request could not be passed to the gateway: {error}")
-            if not self.is_open:
-                return
-            exchange = access.receipts.get(name)
-            is_turn = bool(exchange and not exchange.side_call)
-            # Counted first: the agent may act on the reply, and finish, before `deliver` returns.
-            is_delivered, lost_before = True, self._lost_a_reply
-            self._turns += is_turn
-            self._lost_a_reply &= not is_turn
-            self.calls.pop(name, None)
-            self.renew()
-            if not await deliver(answer):
-                is_delivered, self._lost_a_reply = False, lost_before or is_turn
-                self._turns -= is_turn
-        finally:
-            if (exchange := access.receipts.pop(name, None)) and not is_delivered:
-                exchange.call.trained = False
+            answer = await self._ask_gateway(name, request, deliver)
+        except (aiohttp.ClientError, ValueError) as error:
+            answer = Part(502, "text/plain", f"The request could not be passed to the gateway: {error}")
+        if not self.is_open:
+            return
+        is_turn, lost_before = self._is_turn(name), self._lost_a_reply
+        # Counted first: the agent may act on the reply, and finish, before `deliver` returns.
+        self._received.add(name)
+        self._lost_a_reply &= not is_turn
+        self.calls.pop(name, None)
+        self.renew()
+        if not await deliver(answer):
+            self._received.discard(name)
+            self._lost_a_reply |= lost_before or is_turn
+
+    def _is_turn(self, name: str) -> bool:
+        exchange = self._access.receipts.get(name)
+        return bool(exchange and not exchange.side_call)
 
     async def _ask_gateway(self, name: str, request: Request, deliver: Deliver) -> Part:
         headers = request.headers | {"Authorization": f"Bearer {self._access.key}", RECEIPT_HEADER: name}

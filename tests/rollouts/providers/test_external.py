@@ -94,6 +94,16 @@ async def test_a_reply_that_was_lost_and_asked_for_again_carries_no_loss():
     assert [(each.trained, each.reward) for each in rollout.calls] == [(False, None), (True, 0.5)]
 
 
+async def test_a_reply_that_crossed_the_agents_hanging_up_carries_no_loss():
+    async def agent(claim):
+        await call(claim, "crossed")
+        claim.hang_up("crossed")
+        await call(claim, "again")
+        claim.finish(Verdict(1.0))
+
+    assert [each.trained for each in (await played(agent)).calls] == [False, True]
+
+
 @pytest.mark.parametrize("name", ["lost", "slow"])
 async def test_a_reward_that_follows_a_lost_reply_is_not_believed(name):
     async def swallowing(claim):

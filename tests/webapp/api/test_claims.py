@@ -1,0 +1,46 @@
+"""The two ends of the claims, through the real broker."""
+
+import asyncio
+import secrets
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from webapp.claims import desk, relay, requests, wire
+from webapp.claims.wire import ClaimId
+
+
+@pytest.fixture
+async def run(monkeypatch, django_db_modify_db_settings):
+    for module in (desk, requests):
+        monkeypatch.setattr(module, "BEAT_SECONDS", 1)
+    async with wire.connect() as broker:
+        monkeypatch.setattr(requests, "_broker", lambda *_: broker)
+        yield SimpleNamespace(job_id=secrets.randbelow(10**17), broker=broker)
+
+
+async def test_an_agent_that_is_chosen_as_its_wait_ends_gets_its_task(run):
+    async def chosen_meanwhile():
+        channel = await run.broker.lpop(wire.Names(run.job_id).of("waiting"))
+        for fields in ({}, {"id": "a claim"}):
+            assert await run.broker.publish(channel, wire.packed(fields))
+        return True
+
+    assert await requests.wait_for_claim(run.job_id, chosen_meanwhile) == {"id": "a claim"}
+
+
+async def test_a_desk_shows_that_it_is_there_while_the_database_keeps_it_waiting(run, monkeypatch):
+    monkeypatch.setattr(desk.BrokerDesk, "_show", lambda *_: asyncio.Event().wait())
+    async with asyncio.timeout(20), desk.open_desk(run, "an environment") as opened:
+        for _ in range(2):
+            while not await run.broker.delete(opened.alive_key):
+                await asyncio.sleep(0.02)
+
+
+async def test_the_relay_takes_no_more_from_a_call_that_says_it_is_an_upload(settings):
+    settings.DATA_UPLOAD_MAX_MEMORY_SIZE, claim = 100, ClaimId(1, "a" * 12, "b" * 32)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(relay.relay), base_url="http://test") as http:
+        path, key = f"{relay.base_path(claim)}/chat/completions", {"x-api-key": claim.key}
+        response = await http.post(path, headers=key, files={"file": b"x" * 101})
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
