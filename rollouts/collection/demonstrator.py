@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.tool_calls import Tools
@@ -11,7 +11,7 @@ from rollouts.collection.group_runner import GroupRunner, Round
 from rollouts.engines.base import Request, Sampling
 from rollouts.errors import CoppiceError
 from rollouts.policy import Policy, Sampler, recorded_rollout
-from rollouts.prompts.demonstrations import conversation_of, is_learnt
+from rollouts.prompts.demonstrations import PLAIN_PROVIDERS, conversation_of, is_learnt
 from rollouts.prompts.tasks import Tasks
 from rollouts.prompts.templates import offered_tools
 from rollouts.providers import tools as python_tools
@@ -31,10 +31,23 @@ class _Reciter:
         return Call(request.prompt_ids, self.ids, [0.0] * len(self.ids), [self.version] * len(self.ids))
 
 
+def prompt_doubt(name: str, runner: GroupRunner, tasks: Tasks) -> str | None:
+    kind, prompt = runner.spec.provider.kind, tasks.spec.prompt
+    if kind in PLAIN_PROVIDERS or not (prompt and prompt.assistant):
+        return None
+    return (
+        f"The demonstrations of '{name}' answer the environment's prompt as it stands. Any instructions, observations "
+        f"or tools that its {kind} provider adds in a rollout are missing from them. To train with those, name whole "
+        "conversations as loss.dataset."
+    )
+
+
 class Demonstrator:
     def __init__(self, runner: GroupRunner, chat: ChatFormat) -> None:
-        self._chat, provider = chat, runner.provider
+        self._runner, self._chat, provider = runner, chat, runner.provider
         self._tools: Tools = provider.schemas if isinstance(provider, python_tools.Tools) else []
+        settings = runner.spec.provider
+        self._may_add_text = isinstance(settings, python_tools.ToolsConfig) and bool(settings.tool_class())
 
     async def play(self, tasks: Tasks, index: int, round_: Round, seed: int) -> Group:
         return Group(index, [await self._rollout(tasks, index, round_.step)])
@@ -53,9 +66,12 @@ class Demonstrator:
     async def _rollout(self, tasks: Tasks, index: int, version: int) -> Rollout:
         task, row, engine = tasks[index], tasks.whole_row(index), _Reciter(version)
         policy = Policy(Sampler(engine, self._chat, Sampling()), seed=0)
-        tools = offered_tools(row) or self._tools
+        tools, prompt = self._tools or offered_tools(row), tasks.spec.prompt
         try:
-            messages = conversation_of(tasks.spec.prompt, task, row)
+            if self._may_add_text and prompt and prompt.assistant:
+                silent = Sampler(_Reciter(version, [min(self._chat.stop_ids)]), self._chat, Sampling())
+                task = replace(task, messages=await self._runner.opening(task, silent))
+            messages = conversation_of(prompt, task, row)
             if not tools and any("tool_calls" in each for each in messages):
                 raise CoppiceError("It calls tools, so it needs their schemas in a 'tools' column.")
             for place, message in enumerate(messages):

@@ -21,7 +21,7 @@ from rollouts.rewards.scorer import Scorer
 from rollouts.rewards.turns import note_turns
 from rollouts.runtime.progress import awaiting
 from rollouts.runtime.retries import raises, retried
-from rollouts.types import Group, Outcome, Rollout, StopReason, Task
+from rollouts.types import Group, Message, Outcome, Rollout, StopReason, Task
 
 MAX_PAUSE_SECONDS = 60
 MAX_CRASH_CHARS = 500
@@ -62,6 +62,13 @@ class GroupRunner:
         assignment = assignment_of(self.spec, row, round_.step, round_.total_steps, task.messages)
         await self._scorer.score(assignment, rollouts)
         return Group(index, [self._redacted(rollout) for rollout in rollouts])
+
+    async def opening(self, task: Task, sampler: Sampler) -> list[Message]:
+        """What the provider first asks of the model. The episode is not scored."""
+        policy = Policy(sampler, 0, self._redact)
+        async with self._slots:
+            await self.provider.play(task, policy)
+        return exchanges_of(policy)[0].asked
 
     def _begin(
         self, siblings: asyncio.TaskGroup, task: Task, round_: Round, seed: int

@@ -32,6 +32,8 @@ class Source:
     weight: float = 1.0
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     open_desk: OpenDesk | None = None
+    asks_for_held_out: bool = False
+    """Even with `tasks`, since those are demonstrations that stand in for the provider's own."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ async def open_mixture(
             tasks, held_out = source.tasks, source.held_out
             if tasks is None:
                 tasks = await _discovered(source, runner, held_out=False)
+            if source.tasks is None or source.asks_for_held_out:
                 held_out = held_out or await _discovered(source, runner, held_out=True)
             if tasks is None:
                 raise CoppiceError(

@@ -6,10 +6,11 @@ from rollouts.chat.json_values import read_json
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.prompts.templates import Prompt, as_messages, messages_for_agent, render, template_columns
-from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.types import Message, Row, Task
 
 CONVERSATION_COLUMNS = ("messages", "conversations")
+PLAIN_PROVIDERS = ("single_turn", "tools", "reasoning_gym")
+"""Those whose prompts and tools are known without an agent or a server."""
 NONE_FOUND = (
     "Set the environment's prompt.assistant, or give the rows a 'messages' column with the assistant's turns."
 )
@@ -17,9 +18,14 @@ NONE_FOUND = (
 
 def for_demonstrations(spec: EnvironmentSpec, columns: Sequence[str]) -> EnvironmentSpec:
     """How a dataset that a run names for its demonstrations is read: whole conversations need no prompt."""
-    if has_conversations(columns):
-        return EnvironmentSpec(provider=SingleTurnConfig())
-    return spec.model_copy(update={"rewards": [], "hidden_columns": []})
+    known = {column.casefold() for column in columns}
+    if not has_conversations(columns):
+        hidden = [column for column in spec.hidden_columns if column.casefold() in known]
+        return spec.model_copy(update={"rewards": [], "hidden_columns": hidden})
+    # Every rollout of these providers begins with the system prompt. An agent's conversations have their own.
+    system = spec.prompt.system if spec.prompt and spec.provider.kind in PLAIN_PROVIDERS else None
+    fits = system and all(column.casefold() in known for column in template_columns(system))
+    return EnvironmentSpec(prompt=Prompt(system=system) if fits else None)
 
 
 def has_conversations(columns: Sequence[str]) -> bool:

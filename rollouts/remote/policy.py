@@ -15,9 +15,10 @@ from rollouts.chat.tool_calls import Tools
 from rollouts.collection.group_runner import Round
 from rollouts.engines.base import Sampling
 from rollouts.policy import Policy, Sampler
-from rollouts.remote.client import ChatClient, open_client
+from rollouts.remote.client import ChatClient
 from rollouts.remote.config import RemoteModel
 from rollouts.remote.wire import CHARACTERS_PER_TOKEN, for_the_server, read_completion
+from rollouts.runtime.chat_server import open_chat_server
 from rollouts.runtime.progress import awaiting
 from rollouts.types import Call, Message
 
@@ -25,8 +26,9 @@ from rollouts.types import Call, Message
 @asynccontextmanager
 async def open_round(config: RemoteModel, secrets: Mapping[str, str], size: int) -> AsyncIterator[Round]:
     """Has the remote model play groups of `size`."""
-    async with open_client(config, secrets) as client:
-        absent = cast(Any, _NoTokenizer())
+    user = f"Model '{config.model}'"
+    async with open_chat_server(config, secrets, name="The model's server", user=user) as server:
+        client, absent = ChatClient(config, server), cast(Any, _NoTokenizer())
         sampler = Sampler(absent, absent, Sampling(max_tokens=config.max_tokens))
         yield Round(sampler, size, step=0, make_policy=functools.partial(RemotePolicy, client))
 

@@ -11,5 +11,6 @@ _TOKEN = re.compile(r"\w+|[^\w\s]")
 def made_up_rollout(assignment: Assignment, reply: str) -> Rollout:
     """There is no tokenizer here, so each word or sign counts as one token, with the id 0."""
     count = len(_TOKEN.findall(reply))
-    call = Call([], [0] * count, [0.0] * count, [0] * count)
-    return Rollout([call], [*assignment.opening, {"role": "assistant", "content": reply}], reply)
+    messages = [*assignment.opening, {"role": "assistant", "content": reply}]
+    call = Call([], [0] * count, [0.0] * count, [0] * count, messages=messages)
+    return Rollout([call], messages, reply)

@@ -117,8 +117,8 @@ class ModelReward:
         if config.revision or not commit:
             return None
         return (
-            f"Reward '{config.label}' uses commit {commit} of {config.model}. Set that as its `revision`, or a resume "
-            "will load whichever is the newest by then."
+            f"Reward '{config.label}' uses commit {commit} of {config.model}. A run keeps to it. Set it as its "
+            "`revision` if other runs and rescores should too."
         )
 
     async def ask(self, texts: list[dict[str, Any]]) -> Any:

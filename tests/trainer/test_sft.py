@@ -8,12 +8,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollouts import CoppiceError
 from rollouts.collection.mixture import Source
+from rollouts.prompts.demonstrations import for_demonstrations
 from rollouts.prompts.tasks import Tasks
 from tests.support.chat_templates import HERMES
 from tests.support.scripted import TOKENIZER, play
 from tests.support.training import ROWS, environment, series, train
 from trainer.config import RunConfig
 from trainer.preflight.run import preflight
+from webapp.curation.conversations import rows_of
 
 SFT = {"loss": {"name": "sft"}, "sampling": {"max_tokens": 6, "temperature": 0.5}}
 ECHO = {"user": "{{ word }}", "assistant": "{{ word }}"}
@@ -71,6 +73,16 @@ async def test_a_conversation_with_tools_trains_under_the_ids_that_a_rollout_wou
         )
 
 
+async def test_a_saved_rollout_trains_under_the_ids_that_it_was_sampled_with(tiny_model, tmp_path):
+    replies = ["<tool_call>{", HERMES.replace(",  ", ", ").replace("\n", ""), "done"]
+    (rollout,) = await play(replies, size=1, provider=TOOLS)
+    rows = json.loads(json.dumps(list(rows_of({}, rollout.calls))))
+    run = await train(tiny_model, tmp_path, sources(rows), steps=1, groups_per_step=1, **SFT)
+    assert [(call.prompt_ids, call.output_ids) for call in calls_of(run)] == [
+        (call.prompt_ids, call.output_ids) for call in rollout.calls[1:]
+    ]
+
+
 async def test_a_turn_of_weight_0_is_only_context(tiny_model, tmp_path):
     turns = [
         ("user", "a", 1),
@@ -115,3 +127,29 @@ async def test_the_preflight_trains_on_demonstrations(tiny_model, tmp_path):
     }
     assert "failed" not in verdicts.values()
     assert (verdicts["memory"], verdicts["logprobs"]) == ("passed", "skipped")
+
+
+async def test_a_reply_follows_the_opening_text_and_schemas_that_a_rollout_gets(tiny_model, tmp_path):
+    code = "class Desk:\n  def reset(self, task):\n    return f'Use {sorted(task)}.'\n  def save(self):\n    pass"
+    spec = environment(prompt=ECHO, provider={"kind": "tools", "code": code}, hidden_columns=["key"])
+    row = {"word": "red", "key": 1, "tools": [{"name": "outdated", "parameters": {}}]}
+    shown = [Source("shown", spec, Tasks("shown", [row], for_demonstrations(spec, list(row))))]
+    (call,) = calls_of(await train(tiny_model, tmp_path, shown, steps=1, groups_per_step=1, **SFT))
+    assert [each["content"] for each in call.messages] == ["red\n\nUse ['tools', 'word'].", "red"]
+    assert [each["function"]["name"] for each in call.tools] == ["save"]
+
+
+async def test_named_conversations_get_the_system_prompt_unless_an_agent_wrote_them(tiny_model, tmp_path):
+    prompt, rows = {"system": "Be brief.", "user": "{{ word }}"}, [{"messages": WITH_A_CALL[::3]}]
+    spec = environment(prompt=prompt)
+    shown = [Source("shown", spec, Tasks("shown", rows, for_demonstrations(spec, ["messages"])))]
+    (call,) = calls_of(await train(tiny_model, tmp_path, shown, steps=1, groups_per_step=1, **SFT))
+    assert [each["content"] for each in call.messages] == ["Be brief.", "hello", "done"]
+    of_an_agent = environment(prompt=prompt, provider={"kind": "external"})
+    assert for_demonstrations(of_an_agent, ["messages"]).prompt is None
+
+
+async def test_a_run_says_that_an_agents_prompt_is_missing(tiny_model, tmp_path):
+    shown = sources(ROWS, prompt=ECHO, provider={"kind": "external"})
+    run = await train(tiny_model, tmp_path, shown, steps=1, groups_per_step=1, **SFT)
+    assert any("external provider adds" in notice for notice in run.store.notices)

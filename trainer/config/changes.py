@@ -35,9 +35,8 @@ _UPDATES = [
     *_each("optimizer", "learning_rate schedule warmup_steps final_ratio weight_decay epsilon max_grad_norm"),
     *_each("loss", "reduction length kl_beta epsilon_low epsilon_high delta ratio_cap ratio_min ratio_max"),
     *_each("loss", "tau_positive tau_negative threshold_low threshold_high beta"),
-    *_each("advantage", "baseline scale aggregation credit discount turn_weight"),
+    *_each("advantage", "baseline scale discount turn_weight"),
     *("flat_groups", "max_refills", "max_flat_steps", "revisit_flat_every"),
-    *("drop_truncated", "max_trace_tokens"),
     *("token_budget", "gradient_checkpointing", "offload_activations", "max_restarts", "stall_minutes"),
     *_each("learner", "processes nodes strategy"),
     *("eval.every", "checkpoints.every", "checkpoints.keep", "keep_rollouts"),
@@ -46,6 +45,8 @@ _UPDATES = [
 _SAMPLING = [
     *("groups_per_step", "group_size", "max_staleness", "sampling.temperature", "sampling.max_tokens"),
     *_each("loss", "divergence top_k"),  # They decide which top logprobs a call records.
+    # A step that was undone has left its marks on its calls, and scores from 0.1 lack their weights.
+    *("drop_truncated", "max_trace_tokens", "advantage.credit", "advantage.aggregation"),
     *("device", "precision", "placement", "collectors"),
     *_each("engine", "kind max_batch cache_tokens context_length"),
     *_each(

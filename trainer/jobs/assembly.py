@@ -29,8 +29,10 @@ async def opened_environments(sources: Sequence[Source], store: Store) -> AsyncI
     await store.set_phase("Starting the environment")
     async with open_mixture(sources, store.notify) as mixture:
         for position, (source, member) in enumerate(zip(sources, mixture.members, strict=True)):
-            if source.tasks is None:
-                await store.record_tasks(position, member.tasks, None if source.held_out else member.held_out)
+            tasks = member.tasks if source.tasks is None else None
+            held_out = None if source.held_out else member.held_out
+            if tasks or held_out:
+                await store.record_tasks(position, tasks, held_out)
         yield mixture
 
 

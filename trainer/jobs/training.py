@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from rollouts.collection.demonstrator import prompt_doubt
 from rollouts.collection.deterministic_batching import DeterministicBatcher
 from rollouts.collection.mixture import Mixture, Source
 from rollouts.engines.torch_engine import TorchEngine
@@ -66,6 +67,9 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
     async with AsyncExitStack() as stack:
         environments = await stack.enter_async_context(AsyncExitStack())
         mixture = await environments.enter_async_context(opened_environments(job.sources, store))
+        for member in () if config.loss.samples_rollouts else mixture.members:
+            if doubt := prompt_doubt(member.name, member.runner, member.tasks):
+                await store.notify(doubt)
         total_steps = config.total_steps(mixture.task_count)
         await store.record_total_steps(total_steps)
         folder = await fetch_model(config.model, manifest.model_revision if manifest else None, store)

@@ -54,7 +54,7 @@ class Reporter(Protocol):
 
 
 class Store(GroupQueue, Reporter, Protocol):
-    async def record_tasks(self, environment: int, tasks: Tasks, held_out: Tasks | None) -> None:
+    async def record_tasks(self, environment: int, tasks: Tasks | None, held_out: Tasks | None) -> None:
         """Keeps the tasks that a provider came up with, so that a resumed run and its pages have the same."""
 
     async def record_total_steps(self, total_steps: int | None) -> None: ...

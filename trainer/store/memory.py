@@ -27,7 +27,7 @@ class MemoryStore:
         self.checkpoints: dict[int, Path] = {}
         self.notices: list[str] = []
         self.phase = ""
-        self.tasks: dict[int, tuple[Tasks, Tasks | None]] = {}
+        self.tasks: dict[int, tuple[Tasks | None, Tasks | None]] = {}
         self.total_steps: int | None = None
         self.vocabulary: Sequence[bytes] = ()
 
@@ -45,7 +45,7 @@ class MemoryStore:
     async def finish(self, group: Group) -> None:
         self._finished[group.id] = group
 
-    async def record_tasks(self, environment: int, tasks: Tasks, held_out: Tasks | None) -> None:
+    async def record_tasks(self, environment: int, tasks: Tasks | None, held_out: Tasks | None) -> None:
         self.tasks[environment] = tasks, held_out
 
     async def record_total_steps(self, total_steps: int | None) -> None:

@@ -13,6 +13,7 @@ def rows_of(task: Row, calls: Sequence[Call]) -> Iterator[Row]:
     """One for each trace with a reply to learn. A reply that several traces hold has weight in only one."""
     # A reply that was cut off would teach the model to stop in the middle.
     unwritten = {index for index, call in enumerate(calls) if call.trained and call.finish_reason == "stop"}
+    unwritten -= {call.parent for call in calls if _answers_a_malformed_call(call, calls)}
     for chain in sorted(traces(calls)):
         messages: list[Message] = []
         tools, row = None, None
@@ -26,6 +27,13 @@ def rows_of(task: Row, calls: Sequence[Call]) -> Iterator[Row]:
         unwritten -= set(chain)
         if row:
             yield row
+
+
+def _answers_a_malformed_call(call: Call, calls: Sequence[Call]) -> bool:
+    """A tool's result follows a reply without calls only to say what was wrong with them."""
+    if call.parent is None or not (call.messages and (before := calls[call.parent].messages)):
+        return False
+    return call.messages[0].get("role") == "tool" and not before[-1].get("tool_calls")
 
 
 def _unweighted(message: Message) -> Message:

@@ -57,6 +57,8 @@ class Ledger:
 def tally_step(run: Run, record: StepRecord) -> Counter[str]:
     """Returns what it added. The caller holds the run's row."""
     fates = Counter(_fate(each, group, record) for group in record.groups for each in group.rollouts)
+    if run.is_supervised:  # No demonstration has a reward, so that is not why one goes untrained.
+        fates["left_out"] += fates.pop("unscored", 0)
     for rollout in (each for group in record.replaced for each in group.rollouts):
         fates["unscored" if rollout.reward is None else "replaced"] += 1
     added = {fate: F(fate) + fates[fate] for fate in TALLIED}

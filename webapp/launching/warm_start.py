@@ -6,6 +6,7 @@ from trainer.config import RunConfig
 from trainer.config.changes import LIMITS
 from trainer.config.sections import OptimizerConfig
 from webapp.accounts.models import User
+from webapp.curation.links import SFT_RATE_FACTOR
 from webapp.errors import MAX_NAME_LENGTH, Conflict
 from webapp.launching.outline import without_defaults
 from webapp.runs.mixing import MixEntry
@@ -43,10 +44,8 @@ def _rl_settings(supervised: RunConfig) -> dict[str, Any]:
     config = {name: value for name, value in config.items() if name not in (*LIMITS, "groups_per_step")}
     # RL's gradients are noisier. The supervised rate is all that tells the model's size.
     most = OptimizerConfig().learning_rate * (LORA_RATE_FACTOR if supervised.lora else 1)
-    rate = float(f"{min(supervised.optimizer.learning_rate / 3, most):.2g}")
+    rate = float(f"{min(supervised.optimizer.learning_rate / SFT_RATE_FACTOR, most):.2g}")
     config["optimizer"] = {"name": supervised.optimizer.name, "learning_rate": rate}
-    # With its parent's order, a fork would pass over the tasks that were demonstrated.
-    config["seed"] = (supervised.seed + 1) % 2**63
     if supervised.lora:
         config["lora"] = {**config["lora"], "stack": False}
     return config

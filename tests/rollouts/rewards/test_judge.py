@@ -15,8 +15,8 @@ def server(monkeypatch):
 
     A pair is a status with its Retry-After, or a verdict with its finish reason.
     """
-    monkeypatch.setattr("rollouts.rewards.judge.ATTEMPTS", 3)
-    monkeypatch.setattr("rollouts.rewards.judge.FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("rollouts.runtime.chat_server.ATTEMPTS", 3)
+    monkeypatch.setattr("rollouts.runtime.chat_server.FIRST_PAUSE_SECONDS", 0.01)
     over = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):

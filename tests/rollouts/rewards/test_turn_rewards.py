@@ -3,8 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollouts import Outcome, Policy
+from rollouts.environment import EnvironmentSpec
 from rollouts.policy import recorded_rollout
 from rollouts.providers.step_rewards import StepRewards
+from rollouts.rewards.assignments import assignment_of
+from rollouts.rewards.made_up import made_up_rollout
+from rollouts.rewards.scorer import open_scorer
 from rollouts.rewards.turns import note_turns
 from tests.support.chat_templates import HERMES
 from tests.support.scripted import play, python_reward, scripted_sampler
@@ -56,3 +60,13 @@ async def test_a_servers_step_rewards_reach_their_turns_and_keep_their_total(by_
         note_turns(rollout, outcome)
         assert rollout.own_score.value == pytest.approx(total, abs=1e-25 if counted == "last" else 1e-12)
     assert rollout.own_score.turns == [sum(values) if values else None for values in by_turn]
+
+
+async def test_a_reply_typed_on_the_bench_is_a_turn():
+    spec = EnvironmentSpec(
+        rewards=[returning("{'turn_rewards': [len(each['content']) for each in rollout.replies]}")]
+    )
+    rollout = made_up_rollout(assignment := assignment_of(spec, {"prompt": "?"}, 0, None), "four")
+    async with open_scorer(spec.rewards, {}) as scorer:
+        await scorer.score(assignment, [rollout])
+    assert rollout.reward == 4

@@ -58,6 +58,17 @@ def test_each_reply_has_weight_in_exactly_one_row():
     assert [(row["id"], row["tools"]) for row in found] == [(7, TOOLS), (7, TOOLS), (7, [])]
 
 
+def test_a_malformed_tool_call_is_only_context():
+    told = {"role": "tool", "content": "Error: it is no JSON."}
+    calls = [
+        call(user("?"), reply("<tool_call>{"), tools=TOOLS),
+        call(told, reply("", tool_calls=[{"name": "add"}]), parent=0),
+        call({"role": "tool", "content": "5"}, reply("5"), parent=1),
+    ]
+    (row,) = rows_of({}, calls)
+    assert [each.get("weight", 1) for each in row["messages"][1::2]] == [0, 1, 1]
+
+
 def test_the_best_of_each_group_is_saved_with_its_task_and_tools(api, run):
     solved = types.Rollout([call(user("?"), reply("first"), tools=TOOLS)], reward=1)
     ids = store(run, said("wrong"), said("unscored", None), solved, said("tied", 1), step=1, task=3)

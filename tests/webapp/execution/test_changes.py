@@ -6,6 +6,7 @@ from importlib import import_module
 import pytest
 from django.apps import apps
 
+from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput
 from tests.support.api import Api
 from tests.webapp.automation.test_webhooks import deliver
@@ -15,16 +16,19 @@ from tests.webapp.projects.conftest import person
 from trainer.config.changes import Effect
 from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.accounts.services import create_token
+from webapp.environments.models import Revision
 from webapp.environments.services import draft_of, revise_environment
 from webapp.errors import NeedsCodePermission
 from webapp.execution.kinds.run import _training_job
 from webapp.execution.postgres.remote import PostgresCollectorLink
+from webapp.execution.sources import sources_of
 from webapp.insights.history import first_and_latest_evaluation, window_of
 from webapp.projects.models import AuditEntry
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 from webapp.runs.resuming import resume_with
 from webapp.runs.services import launch_training
+from webapp.trajectories.models import Call
 from webapp.workers.release import release
 
 
@@ -109,6 +113,7 @@ def test_a_finished_run_without_its_optimizer_or_its_checkpoint_is_left_as_it_is
         ({"config": {"max_staleness": 0}}, 0),
         ({"config": {"groups_per_step": 1}}, 0),
         ({"config": {"group_size": 5}}, 0),
+        ({"config": {"advantage": {"aggregation": "normalize_then_sum", "scale": "batch"}}}, 0),
         ({"revisions": [None]}, 0),
     ],
 )
@@ -136,6 +141,33 @@ def test_waiting_groups_are_kept_only_if_the_change_leaves_them_right(drive, api
         2 * (2 - kept),
         room * config.group_size,
     )
+
+
+def test_an_undone_steps_credit_for_turns_is_not_trained_on_again(drive, api):
+    driver = drive(advantage={"credit": "turn"})
+    driver.step()
+    assert Call.objects.exclude(advantage=None).exists()
+    end(driver, "failed")
+    resume(api, driver, config={"advantage": {"credit": "rollout"}})
+    driver.begin()
+    assert not Call.objects.exclude(advantage=None).exists() and not fates(driver.run).get("trained")
+
+
+def test_a_reward_model_keeps_its_commit_for_as_long_as_the_run_names_it(drive, api):
+    def commits():
+        return [each.revision for each in sources_of(driver.run, [{}])[0].spec.rewards]
+
+    first = {"kind": "reward_model", "model": "org/first"}
+    driver = drive()
+    Revision.objects.update(spec=EnvironmentSpec(rewards=[first]).model_dump(mode="json"))
+    assert commits() == [None]
+    driver.step()
+    driver.run.rollouts.update(scores={"reward_model": {"notes": {"revision": "a" * 40}}})
+    assert commits() == ["a" * 40]
+    end(driver, "paused")
+    revise(driver, spec={"rewards": [{**first, "model": "org/second"}, {**first, "name": "renamed"}]})
+    resume(api, driver, revisions=[None])
+    assert commits() == [None, "a" * 40]
 
 
 def test_a_change_moves_back_with_a_run_that_falls_back(drive, api):

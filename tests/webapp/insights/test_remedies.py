@@ -78,6 +78,7 @@ def test_a_warm_start_keeps_the_model_and_its_prompts(api, browser, run):
     assert browser.post("/runs/new/", fields).status_code == 302
     config = Run.objects.latest("id").config
     assert config | same == config and (config["loss"]["name"], config["loss"]["dataset"]) == ("sft", saved)
+    assert (config["steps"], config["epochs"], config["optimizer"]["learning_rate"]) == (None, 4, 9e-5)
 
 
 def test_a_link_launches_the_run_again_with_its_remedy(api, browser, run):

@@ -10,6 +10,7 @@ from trainer.jobs.evaluation import run_evaluation
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.learner.distributed.rendezvous import ProcessLost
 from webapp.automation.mirror.feeding import mirroring
+from webapp.curation.held_out import held_out_rows
 from webapp.execution.child import first_cause
 from webapp.execution.cores import share_the_machine
 from webapp.execution.postgres import rollback
@@ -45,10 +46,23 @@ def _run(run: Run, lease: Lease[Run], secrets: Secrets) -> bool:
         _evaluate(run, sources, store, lease)
         return True
     checkpoint = rollback.resume(lease)
+    _mention_held_out_rows(run, lease)
     run.refresh_from_db()
     with mirroring(run, lease):
         job = _training_job(run, checkpoint, sources, PostgresCollectorLink(lease))
         return asyncio.run(_train(job, store, lease))
+
+
+def _mention_held_out_rows(run: Run, lease: Lease[Run]) -> None:
+    """A dataset of demonstrations may be older than the split that held some of its tasks out."""
+    if not (run.config["loss"].get("dataset") and (dataset := run.first.dataset)):
+        return
+    if rows := held_out_rows(dataset, run.first.revision):
+        with lease.writing() as held:
+            held.add_notice(
+                f"Dataset '{dataset.name}' demonstrates held-out tasks, in {len(rows):,} of its {dataset.row_count:,} "
+                "rows. Evaluations of this run and of its forks will overstate what the model can do."
+            )
 
 
 @patiently

@@ -95,4 +95,6 @@ def _first_draw(run: Run) -> int:
 
 def _order_of(run: Run) -> list[object]:
     datasets = run.environments.order_by("position").values_list("revision__dataset", "weight")
-    return [run.config["seed"], run.config["shuffle"], *datasets]
+    # To have been shown a task's demonstration is not to have played it.
+    shown = run.is_supervised, run.config["loss"].get("dataset")
+    return [run.config["seed"], run.config["shuffle"], shown, *datasets]

@@ -15,7 +15,7 @@ from webapp.execution.postgres.retention import RESUMABLE, harmlessly, tidy_chec
 from webapp.insights.models import Finding, Tally
 from webapp.jobs.lease import Lease
 from webapp.runs.models import Checkpoint, Event, Run, emit
-from webapp.trajectories.models import GIVEN_BACK, Group, Rollout
+from webapp.trajectories.models import GIVEN_BACK, Call, Group, Rollout
 
 logger = logging.getLogger(__name__)
 EVENTS_OF_A_STEP = ("step", "sample", "eval", "finding")
@@ -93,6 +93,7 @@ def clear_superseded(lease: Lease[Run]) -> None:
     unconsumed = groups.filter(step=None, evaluation=None)
     for batch in _batches(rollouts.filter(group__in=unconsumed).exclude(advantage=None)):
         with lease.writing():
+            Call.objects.filter(rollout__in=batch).exclude(advantage=None).update(advantage=None)
             batch.update(advantage=None)
     # These would stand beside those of the evaluation that takes their place.
     evaluated = groups.filter(evaluation__superseded=True)

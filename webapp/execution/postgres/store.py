@@ -70,11 +70,12 @@ class PostgresStore:
         return {"environment_id": self._environment_ids[group.environment], "task": group.task}
 
     @in_database_thread
-    def record_tasks(self, environment: int, tasks: Tasks, held_out: Tasks | None) -> None:
+    def record_tasks(self, environment: int, tasks: Tasks | None, held_out: Tasks | None) -> None:
         # The rows go in before the run's row is locked, since the lease cannot be renewed while it is.
         with transaction.atomic():
             pinned = RunEnvironment.objects.get(pk=self._environment_ids[environment])
-            pinned.dataset = self._keep(tasks, pinned.run)
+            if tasks:
+                pinned.dataset = self._keep(tasks, pinned.run)
             if held_out:
                 pinned.eval_dataset = self._keep(held_out, pinned.run)
             with self._lease.writing():
