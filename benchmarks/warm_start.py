@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 import yaml
@@ -14,7 +14,9 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "text_to_sql"
 SFT = {"epochs": 4, "groups_per_step": 4, "optimizer": {"learning_rate": 1e-4}}
 
 
-def main(seeds: int = 3, rl_steps: int = 20, sft_epochs: int = 4) -> None:
+def main(
+    seed: Annotated[list[int] | None, typer.Option(help="0, 1 and 2, unless set.")] = None, rl_steps: int = 20
+) -> None:
     recipe = yaml.safe_load((EXAMPLE / "warm_start.yaml").read_text())
     settings = recipe["environment"] | {"files": {"shop": EXAMPLE / "project" / "shop"}}
     settings |= {name: EXAMPLE / settings[name] for name in ("dataset", "eval_dataset")}
@@ -37,15 +39,13 @@ def main(seeds: int = 3, rl_steps: int = 20, sft_epochs: int = 4) -> None:
             return run
 
         print("| Seed | Untrained | RL alone | Demonstrations alone | Both |\n|---|---|---|---|---|")
-        for seed in range(seeds):
-            alone = train(steps=rl_steps, seed=seed)
-            warmed = train(**SFT | {"epochs": sft_epochs}, loss=loss, seed=seed)
-            both = train(model=warmed.checkpoints()[-1]["path"], steps=rl_steps, seed=seed)
+        for each in seed or range(3):
+            warmed = train(**SFT, loss=loss, seed=each)
+            both = train(model=warmed.checkpoints()[-1]["path"], steps=rl_steps, seed=each)
+            alone = train(steps=rl_steps, seed=each)
             results = [alone.evals()[0], *(run.evals()[-1] for run in (alone, warmed, both))]
-            print(
-                f"| {seed} | {' | '.join(format(each['reward_mean'], '.2f') for each in results)} |",
-                flush=True,
-            )
+            cells = " | ".join(format(result["reward_mean"], ".2f") for result in results)
+            print(f"| {each} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from rollouts.chat.call_filter import CallFilter
 from rollouts.errors import InvalidInput
 from rollouts.prompts.columns import VERL_ANSWER, column_of
 from rollouts.prompts.templates import PROMPT_COLUMNS, TOOLS_COLUMN, Prompt, template_columns
+from rollouts.providers.external.provider import ExternalConfig
 from rollouts.providers.registry import ProviderConfig
 from rollouts.providers.single_turn import SingleTurnConfig
 from rollouts.rewards.config import EnvironmentReward, Judge, PythonReward, RewardConfig
@@ -35,7 +36,7 @@ class EnvironmentSpec(Settings):
     files_archive: ArchiveDigest | None = Field(None, exclude_if=is_unset)
     """The hash of uploaded folders and binary files, which lie beside `files`. A run file's `files` sets it."""
     hidden_columns: list[str] = []
-    """Columns that rewards and verifiers see, and an agent or its tools do not."""
+    """Columns that rewards and verifiers see, and an agent or its tools do not. `a.b` hides a nested value."""
     rollout_timeout: float = Field(1800, gt=0, le=604_800)
     """Seconds after which a rollout times out and is left without a reward."""
     max_concurrency: int = Field(256, ge=1, le=10_000)
@@ -80,6 +81,14 @@ class EnvironmentSpec(Settings):
                     raise InvalidInput({f"rewards.{index}.rubric": str(error)}) from None
         return self
 
+    def warnings(self) -> list[str]:
+        if isinstance(self.provider, ExternalConfig) and self.rollout_timeout <= self.provider.claim_seconds:
+            return [
+                "rollout_timeout is not above claim_seconds, so the episodes of an agent that is killed time out "
+                "unscored before they can be offered again."
+            ]
+        return []
+
     def check_columns(self, columns: Sequence[str], dataset: str) -> None:
         """Refuses a definition that reads a column which the dataset lacks. Runs none of the user's code."""
         known = f"Its columns are: {', '.join(columns[:40])}."
@@ -91,7 +100,7 @@ class EnvironmentSpec(Settings):
                 f"Write a prompt, since dataset '{dataset}' has no 'messages' or 'prompt' column. {known}"
             )
         for field, column, alternatives in self._columns_read():
-            is_nested = field.endswith(".column") and column_of(column, columns)
+            is_nested = field.endswith((".column", "hidden_columns")) and column_of(column, columns)
             if column not in columns and not is_nested:
                 guess = difflib.get_close_matches(column.lower(), [*columns, *alternatives], n=1)
                 hint = f"Did you mean '{guess[0]}'?" if guess else known

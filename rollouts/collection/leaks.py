@@ -16,6 +16,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from rollouts.environment import EnvironmentSpec
+from rollouts.prompts.columns import cell
 from rollouts.prompts.tasks import Tasks
 from rollouts.providers.command import CommandConfig
 from rollouts.sandbox.archives import Entry, blocks_of
@@ -79,9 +80,9 @@ class _Sample:
     def columns_in(self, content: bytes) -> Iterator[str]:
         rows = [row for shown, row in self._rows if _holds(content, shown)]
         for column in self._hidden:
-            needles = [each for row in rows if (each := _needle(row.get(column))) and _holds(content, each)]
+            needles = [each for row in rows if (each := _needle(cell(row, column))) and _holds(content, each)]
             # A short answer, such as 7, is in any file. So then the column's name must be there too.
-            name = re.escape(column.encode())
+            name = re.escape((column if column in self._rows[0][1] else column.rpartition(".")[2]).encode())
             field = rb"(?im)(?:^|[\"',;|>(\t]) *%b(?: *[\"',;|<:\t\r\n]| +(?:text|int|real|var|num))" % name
             telling = [each for each in needles if len(each) >= TELLING_CHARS]
             enough = min(ENOUGH_ROWS, len(self._rows) // 2 + 1)

@@ -87,7 +87,7 @@ async def open_mixture(
             check_fetched(source.spec)
             resources = Resources(gateway, source.secrets, notify, source.open_desk)
             scorer = await stack.enter_async_context(open_scorer(source.spec.rewards, source.secrets))
-            for notice in scorer.notices:
+            for notice in (*scorer.notices, *source.spec.warnings()):
                 await notify(notice)
             provider = await stack.enter_async_context(source.spec.provider.open(resources))
             spec = await _within_descriptors(source, spare_descriptors() // len(sources), notify)

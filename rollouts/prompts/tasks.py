@@ -16,7 +16,7 @@ from rollouts.chat.visibility import (
 )
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
-from rollouts.prompts.columns import cell
+from rollouts.prompts.columns import cell, without
 from rollouts.prompts.templates import opening_messages
 from rollouts.types import Row, Task
 
@@ -56,16 +56,17 @@ class Tasks:
         except CoppiceError as error:
             raise CoppiceError(f"Task {index} of dataset '{self.name}' has no prompt: {error}.") from None
         visible = {column: value for column, value in row.items() if column not in self._hidden}
-        return Task(
-            index, visible, messages, {column: row[column] for column in row if column not in visible}
-        )
+        visible = functools.reduce(without, sorted(self._hidden - self._columns.keys()), visible)
+        hidden = {
+            name: each for name, each in row.items() if name not in visible or visible[name] is not each
+        }
+        return Task(index, visible, messages, hidden)
 
     def check(self) -> None:
         """Renders every prompt, so that a bad row fails the run at its start and not hours into it."""
-        for name in (
-            name for name in self.spec.answer_columns() if "." in name and name not in self._columns
-        ):
-            if all(cell(row, name) is None for row in self.rows):
+        for name in (*self.spec.answer_columns(), *self.spec.hidden_columns):
+            is_nested = "." in name and name not in self._columns and name not in self._respellings
+            if is_nested and all(cell(row, name) is None for row in self.rows):
                 raise CoppiceError(f"No row of dataset '{self.name}' has a value at '{name}'.")
         for index in range(len(self)):
             messages = self[index].messages

@@ -33,7 +33,7 @@ def prompt_columns(revision: Revision, dataset: Dataset) -> list[str]:
     """The columns that an environment's prompt reads, or the guess if it reads none."""
     prompt = revision.spec.get("prompt") or {}
     names = set() if prompt.get("user") else set(PROMPT_COLUMNS)
-    for template in filter(None, prompt.values()):
+    for template in filter(None, (prompt.get("system"), prompt.get("user"))):
         tree = jinja2.Environment().parse(template)
         names |= {node.name for node in tree.find_all(nodes.Name)}
         for node in tree.find_all((nodes.Getitem, nodes.Getattr)):

@@ -168,3 +168,11 @@ async def test_an_error_or_a_reward_for_no_call_is_a_fault(verdict, cause):
 
     rollout = await played(agent)
     assert rollout.reward is None and cause in rollout.error
+
+
+def test_a_deadline_that_would_end_claims_before_they_lapse_gets_a_warning():
+    specs = (
+        parse(EnvironmentSpec, {"provider": {"kind": "external"}, "rollout_timeout": each})
+        for each in (300, 301)
+    )
+    assert [len(spec.warnings()) for spec in specs] == [1, 0]
