@@ -101,6 +101,7 @@ def main(
     target: float = 0.8,
     steps: int = 30,
     seeds: int = 3,
+    learning_rate: float = 1e-5,
     credit: Annotated[list[str] | None, typer.Option(help="Both, unless set.")] = None,
 ) -> None:
     print(f"| Credit | Seed | Steps to {target} | Held-out reward at each step |\n|---|---|---|---|")
@@ -115,7 +116,13 @@ def main(
             }
             settings |= {"sampling": {"max_tokens": 3}, "eval": {"every": 1}, "checkpoints": {"every": None}}
             found = asyncio.run(
-                curve(RunConfig.model_validate(settings | {"advantage": {"credit": name}}), target)
+                curve(
+                    RunConfig.model_validate(
+                        settings
+                        | {"advantage": {"credit": name}, "optimizer": {"learning_rate": learning_rate}}
+                    ),
+                    target,
+                )
             )
             rewards = [each.reward_mean or 0 for each in found]
             took = found[-1].step if rewards[-1] >= target else f"over {steps}"

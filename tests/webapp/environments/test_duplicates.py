@@ -76,6 +76,8 @@ def test_an_environment_compares_what_its_prompt_reads(api, environment):
     ]
     api.patch(f"environments/{environment}/", {"prompt": {"user": "{{ text }} {{ row['label'] }}"}})
     assert counts() == {"training": 1, "held_out": 0, "overlap": 1}
+    api.patch(f"environments/{environment}/", {"prompt": {"user": "{{ text }}", "assistant": "{{ label }}"}})
+    assert counts() == {"training": 3, "held_out": 1, "overlap": 2}
 
 
 def test_a_copy_leaves_out_duplicates_or_overlap(api, training, held_out):
