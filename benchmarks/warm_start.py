@@ -10,15 +10,17 @@ import yaml
 import coppice
 from tests.support.instance import Instance
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "text_to_sql"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "warm_start"
 SFT = {"epochs": 4, "groups_per_step": 4, "optimizer": {"learning_rate": 1e-4}}
 
 
 def main(
     seed: Annotated[list[int] | None, typer.Option(help="0, 1 and 2, unless set.")] = None, rl_steps: int = 20
 ) -> None:
-    recipe = yaml.safe_load((EXAMPLE / "warm_start.yaml").read_text())
-    settings = recipe["environment"] | {"files": {"shop": EXAMPLE / "project" / "shop"}}
+    recipe = yaml.safe_load((EXAMPLE / "run.yaml").read_text())
+    settings = recipe["environment"] | {
+        "files": {"shop": EXAMPLE.parent / "text_to_sql" / "project" / "shop"}
+    }
     settings |= {name: EXAMPLE / settings[name] for name in ("dataset", "eval_dataset")}
     shared = recipe["config"] | {"steps": None, "eval": {"every": None}, "checkpoints": {"every": None}}
     with (
