@@ -110,6 +110,7 @@ def test_agents_claim_call_and_finish_and_the_gradient_is_the_dense_one(instance
     ):  # A task that went to this agent would hold the run up for minutes.
         instance.api.post(f"runs/{run}/claims/", timeout=0.5)
     wait_until(lambda: "Waiting for an agent" in instance.get(f"runs/{run}/")["phase"], 120, "no such phase")
+    assert "waits for an agent" in str(instance.get(f"runs/{run}/health/"))
     seen = []
     for claim in claims(instance, run):
         assert list(claim["task"]) == ["text"] and claim["base_url"].startswith(instance.url)

@@ -17,8 +17,7 @@ from webapp.claims.wire import BEAT_SECONDS, ClaimId, Names
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.runs.models import Run
-
-WAITING = "Waiting for an agent to claim a task"
+from webapp.runs.models.run import AWAITS_AGENT
 
 
 @asynccontextmanager
@@ -130,10 +129,10 @@ class BrokerDesk:
     @patiently
     def _show(self, is_waiting: bool) -> None:
         with suppress(LeaseLost), self._run.writing() as run:
-            if is_waiting and run.phase != WAITING:
+            if is_waiting and run.phase != AWAITS_AGENT:
                 self._phase_before = run.phase
-                run.change(phase=WAITING)
-            elif not is_waiting and run.phase == WAITING:
+                run.change(phase=AWAITS_AGENT)
+            elif not is_waiting and run.phase == AWAITS_AGENT:
                 run.change(phase=self._phase_before)
 
     async def _pop(self, *name: str) -> bytes | None:

@@ -17,6 +17,7 @@ from webapp.insights.trends import Change, Record, between_evaluations, between_
 from webapp.jobs.models import Status
 from webapp.pages.display import duration, first_line, number, share
 from webapp.runs.models import Run
+from webapp.runs.models.run import AWAITS_AGENT
 from webapp.trajectories.models import PENDING, Group
 
 Tone = Literal["good", "warning", "bad", "neutral"]
@@ -71,6 +72,10 @@ def moving(run: Run, steps: Sequence[Record]) -> Answer:
         return Answer(*AT_REST[run.status], text, facts)
     if standstill := _standstill(run):
         return Answer("warning", "No, it stands still", standstill, facts)
+    if run.phase == AWAITS_AGENT:
+        return Answer(
+            "warning", "No, it waits for an agent", "It goes on as soon as one claims a task.", facts
+        )
     if run.phase != "Training":
         return Answer("good" if steps else "neutral", "Yes" if steps else "Starting", run.phase, facts)
     stepped = run.steps.filter(step=run.step).values_list("created_at", flat=True)

@@ -111,6 +111,7 @@ def rollout_detail(request: HttpRequest, pk: int) -> HttpResponse:
         ],
         "crashes": list(rollout.crashes.items()),
         "siblings": BRIEFLY.filter(group=group),
+        "is_demonstration": run.is_supervised and not group.evaluation_id,
         "traces": traces,
         "tree": tree_of(traces),
     }

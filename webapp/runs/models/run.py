@@ -17,6 +17,7 @@ from webapp.jobs.models import Holder, Job, Status
 from webapp.runs.viewers import wake_viewers
 
 MAX_NOTICES = 20
+AWAITS_AGENT = "Waiting for an agent to claim a task"
 
 
 class Run(ProjectRecord, Job):
