@@ -92,7 +92,7 @@ async def measure(instance: Any, run: int, episodes: int, think: float) -> None:
                 times[name].append(
                     (await browser.get(path)).raise_for_status().elapsed.total_seconds() * 1000
                 )
-            if len(agents.held) >= 0.9 * episodes:
+            if len(agents.held) >= 0.5 * episodes:
                 claim = next(reversed(agents.held.values()))
                 for name, url, key in (
                     ("a call through the relay", claim["base_url"], claim["api_key"]),

@@ -8,6 +8,8 @@ import uvicorn
 MAX_WEBSOCKET_MESSAGE_BYTES = 2**16
 
 if __name__ == "__main__":
+    # A page gives up the interpreter's lock at each query, and would wait 5 ms to get it back from agents' requests.
+    sys.setswitchinterval(0.001)
     config = uvicorn.Config(
         "webapp.asgi:application",
         lifespan="off",
@@ -16,6 +18,8 @@ if __name__ == "__main__":
         proxy_headers=False,  # The application knows which proxies to trust.
         server_header=False,
         timeout_graceful_shutdown=3,
+        # Longer than clients keep an idle connection, or an agent's next call could meet its closing.
+        timeout_keep_alive=75,
         ws_max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
     )
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=int(sys.argv[1]))])
