@@ -4,16 +4,16 @@ import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.base import BaseHandler
 from django.db import connection
 from django.http import HttpResponse
 from redis import RedisError
 
 AGENTS_ROUTES = re.compile(r"/api/v1/(runs/[0-9]+/)?claims/")
-AT_ONCE = 2
-"""Of agents' requests in Django. Each takes a thread and a connection to the database, for milliseconds."""
 UNAVAILABLE = "The broker or the run's collector does not answer. Try again."
 
 Answer = tuple[int, dict[str, Any] | None]
@@ -25,8 +25,6 @@ class Deferred(HttpResponse):
     def __init__(self, answer: Callable[[], Awaitable[Answer]]) -> None:
         super().__init__(status=202, content_type="application/json")
         self._answer = answer
-        if not connection.in_atomic_block:
-            connection.close()
 
     async def settle(self) -> None:
         try:
@@ -43,14 +41,22 @@ class Deferred(HttpResponse):
 class Handler(ASGIHandler):
     def __init__(self) -> None:
         super().__init__()
-        self._turns = asyncio.Semaphore(AT_ONCE)
+        # One, so that a burst takes no more than its share. It keeps its connection to the database.
+        self._thread, self._plain = ThreadPoolExecutor(1, "agents"), BaseHandler()
+        self._plain.load_middleware()
 
     async def run_get_response(self, request: Any) -> Any:
         """Django cancels this when the client hangs up, so that no task goes to an agent that has gone."""
         if not AGENTS_ROUTES.match(request.path_info):
             return await super().run_get_response(request)
-        async with self._turns:
-            response = await super().run_get_response(request)
+        response = await asyncio.get_running_loop().run_in_executor(self._thread, self._respond, request)
         if isinstance(response, Deferred):
             await response.settle()
         return response
+
+    def _respond(self, request: Any) -> Any:
+        try:
+            return self._plain.get_response(request)
+        finally:
+            if connection.errors_occurred:
+                connection.close()

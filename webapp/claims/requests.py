@@ -5,7 +5,7 @@ import functools
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from django.conf import settings
@@ -26,10 +26,22 @@ class Line:
     def __init__(self, broker: Any, names: Names, subscription: Any) -> None:
         self.broker, self.names, self._subscription = broker, names, subscription
         self.channel = names.of("answers", secrets.token_hex(12))
+        self.was_interrupted = False
+
+    async def subscribe(self) -> None:
+        """What came too late for the connection's last request is passed over."""
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await self._subscription.subscribe(self.channel)
+            while (await self._subscription.get_message(timeout=ANSWER_SECONDS) or {}).get(
+                "type"
+            ) != "subscribe":
+                pass
 
     async def hear(self) -> tuple[dict[str, Any], bytes] | None:
         """None if nothing came within a beat."""
+        self.was_interrupted = True
         message = await self._subscription.get_message(timeout=BEAT_SECONDS)
+        self.was_interrupted = False
         return wire.unpacked(message["data"]) if message and message["type"] == "message" else None
 
     async def send(self, claim: ClaimId, verb: str, body: bytes = b"", **fields: Any) -> bool:
@@ -56,14 +68,34 @@ def _broker(_loop: object, _url: str) -> Any:
     return wire.connect()
 
 
+@functools.lru_cache(maxsize=1)
+def _idle_subscriptions(_broker: object) -> list[Any]:
+    """Connecting anew would take longer than all the rest of a call."""
+    return []
+
+
 @asynccontextmanager
 async def open_line(run: int) -> AsyncIterator[Line]:
     broker = _broker(asyncio.get_running_loop(), settings.REDIS_URL)
-    async with broker.pubsub() as subscription:
-        line = Line(broker, Names(run), subscription)
-        await subscription.subscribe(line.channel)
-        await subscription.get_message(timeout=ANSWER_SECONDS)  # Its confirmation.
+    idle = _idle_subscriptions(broker)
+    async with AsyncExitStack() as closing:
+        while True:
+            is_new = not idle
+            subscription = await closing.enter_async_context(broker.pubsub() if is_new else idle.pop())
+            line = Line(broker, Names(run), subscription)
+            try:
+                await line.subscribe()
+                break
+            except RedisError:
+                if is_new:
+                    raise
+                await closing.aclose()  # The broker has been restarted since.
         yield line
+        if not line.was_interrupted:
+            with suppress(RedisError):
+                await subscription.unsubscribe(line.channel)
+                idle.append(subscription)
+                closing.pop_all()
 
 
 async def wait_for_claim(run: int, has_ended: Callable[[], Awaitable[bool]]) -> dict[str, Any] | None:

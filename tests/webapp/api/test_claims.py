@@ -44,3 +44,16 @@ async def test_the_relay_takes_no_more_from_a_call_that_says_it_is_an_upload(set
         path, key = f"{relay.base_path(claim)}/chat/completions", {"x-api-key": claim.key}
         response = await http.post(path, headers=key, files={"file": b"x" * 101})
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
+
+
+async def test_a_connection_that_is_used_again_hears_only_its_own_answer_and_outlasts_being_cut(run):
+    async with requests.open_line(run.job_id) as first:
+        assert await run.broker.publish(first.channel, wire.packed({"for": "the first"}))
+    for is_cut in (False, True):
+        if is_cut:
+            (subscription,) = requests._idle_subscriptions(run.broker)
+            subscription.connection._writer.transport.abort()
+        async with requests.open_line(run.job_id) as line:
+            assert not await run.broker.publish(first.channel, b"")
+            assert await run.broker.publish(line.channel, wire.packed({"is_cut": is_cut}))
+            assert await line.hear() == ({"is_cut": is_cut}, b"")
