@@ -95,6 +95,8 @@ class Training:
         step = self.version + 1
         metrics |= group_metrics(groups, replaced, batch, self.version)
         metrics |= environment_metrics(groups + replaced, self.environments)
+        if not self.config.loss.samples_rollouts:  # No demonstration is meant to have a reward.
+            metrics |= {"unscored": 0, "environment_unscored": None, "environment_flat_share": None}
         metrics |= await self.collection.metrics()
         self._weights_changed = bool(batch.samples)
         metrics |= await self.learner.update(learning_rate(self.config.optimizer, step, self.total_steps))

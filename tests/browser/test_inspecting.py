@@ -1,9 +1,11 @@
 import csv
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 
+@pytest.mark.full
 def test_from_a_search_to_the_tokens_of_a_real_run(page, instance, tiny_model):
     run = instance.launch(instance.create_environment("inspected"), tiny_model, steps=2)
     assert instance.wait_for(run)["status"] == "succeeded"

@@ -1,6 +1,7 @@
 import json
 import zipfile
 
+import pytest
 import yaml
 
 from tests.support.receiver import receiving
@@ -8,6 +9,7 @@ from tests.support.tensorboard import scalars_in
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.full
 def test_a_scripted_run_is_reported_mirrored_and_exported(instance, environment, tiny_model, tmp_path):
     config = {"model": str(tiny_model), "steps": 2, "groups_per_step": 2, "sampling": {"max_tokens": 4}}
     config["mirror"] = {"tensorboard": True}

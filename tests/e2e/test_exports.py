@@ -7,6 +7,7 @@ from tests.support.instance import ENDED
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.full
 def test_a_lora_checkpoint_is_exported_merged_and_evaluated(instance, environment, tiny_model, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM

@@ -1,5 +1,6 @@
 import ast
 
+import pytest
 import yaml
 
 import rollouts
@@ -20,6 +21,7 @@ def test_the_example_provider_uses_only_public_names():
     assert ours.module == "rollouts" and {alias.name for alias in ours.names} <= set(rollouts.__all__)
 
 
+@pytest.mark.full
 def test_a_third_partys_provider_trains_in_a_mix(instance, environment, tiny_model, tmp_path):
     example = yaml.safe_load((CUSTOM_PROVIDER / "run.yaml").read_text())
     config = {"model": str(tiny_model), "steps": 2, "groups_per_step": 3, "group_size": 3}

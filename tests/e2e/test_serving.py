@@ -20,6 +20,7 @@ def greedy(folder):
     return row[prompt["input_ids"].shape[1] :].tolist()
 
 
+@pytest.mark.full
 def test_checkpoints_are_ranked_and_one_is_served_beside_its_base(instance, environment, tiny_model):
     often = {"eval": {"every": 1}, "checkpoints": {"every": 1}, "optimizer": {"learning_rate": 0.02}}
     run = instance.launch(environment, tiny_model, **often)

@@ -46,6 +46,7 @@ def assert_goes_on_without_loss(instance, run):
     assert instance.query("SELECT min(step) FROM runs_step WHERE attempt = 2") == [(reached + 1,)]
 
 
+@pytest.mark.full
 def test_ctrl_c_saves_runs_and_leaves_no_process_and_they_go_on_at_the_next_start(own, tiny_model):
     run = start_training(own, tiny_model)
     processes = own.processes()

@@ -97,6 +97,7 @@ async def test_metrics_are_those_documented_and_add_up(tiny_model, tmp_path):
         name for name, value in json.loads(json.dumps(metrics, allow_nan=False)).items() if value is None
     ]
     assert [name for name in missing if not name.startswith("environment_")] == [
+        "partnered_share",
         "kl",
         "collectors",
         "groups_lost",

@@ -34,7 +34,7 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     reasons = Counter(rollout.stop_reason for rollout in rollouts)
     return {
         "rollouts": len(rollouts),
-        "unscored": sum(each.reward is None and bool(each.scores or each.error) for each in rollouts),
+        "unscored": sum(rollout.reward is None for rollout in rollouts),
         "retries": sum(rollout.retries for rollout in rollouts),
         "components": {name: mean(values) for name, values in components.items()},
         "component_errors": dict(errors),

@@ -62,9 +62,9 @@ async def test_the_verifier_scores_each_folder_with_the_hidden_columns():
     assert {each.completion: each.reward for each in rollouts} == {"right": 1, "wrong": 0}
 
 
-async def test_the_first_agent_of_the_docs_needs_no_package():
-    page = (Path(__file__).parents[3] / "docs" / "agents.md").read_text()
-    spec = yaml.safe_load(page.split("```")[1].removeprefix("yaml"))["environment"]
+async def test_the_small_agent_of_the_docs_needs_no_package():
+    page = (Path(__file__).parents[3] / "docs" / "providers" / "command.md").read_text()
+    spec = yaml.safe_load(page.split("```")[3].removeprefix("yaml"))["environment"]
     del spec["dataset"]
     spec["provider"]["command"].insert(1, "-S")
     assert (await one(**spec, row={"question": "?", "answer": "right"}, prompt=None)).reward == 1

@@ -50,7 +50,7 @@ def test_blank_fields_take_the_defaults_that_depend_on_others(browser, routing):
 def test_switches_lists_and_null(browser, routing):
     launch(browser, lora="on", lora__target_modules="q\r\nv\r\n", shuffle="false", eval__every="null")
     config = Run.objects.get().config
-    assert config["lora"] == {"rank": 16, "alpha": None, "target_modules": ["q", "v"]}
+    assert config["lora"] == {"rank": 16, "alpha": None, "target_modules": ["q", "v"], "stack": False}
     assert (config["shuffle"], config["eval"]["every"]) == (False, None)
 
 

@@ -69,9 +69,9 @@ def test_an_environment_with_code_needs_it_by_every_way(member, coder):
     assert Environment.objects.get(pk=environment).revision.number == 1
 
 
-def test_every_provider_but_the_plainest_needs_it(member):
+def test_every_provider_that_runs_or_reaches_anything_needs_it(member):
     kinds = [settings.model_fields["kind"].default for settings in BUILT_IN]
-    for kind in {*kinds, "from_a_plugin"} - {"single_turn"}:
+    for kind in {*kinds, "from_a_plugin"} - {"single_turn", "external"}:
         with pytest.raises(NeedsCodePermission, match=kind):
             check_environment({"spec": {"provider": {"kind": kind}, "rewards": []}}, None, member.user)
 

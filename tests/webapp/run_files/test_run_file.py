@@ -54,7 +54,9 @@ def test_every_provider_has_a_valid_example():
     # Other YAML files configure an example's server. The package's example is run in tests/e2e, with the package.
     run_files = [path for path in EXAMPLES if "config" in read_yaml(path) and path.parent != CUSTOM_PROVIDER]
     shown = {
-        each.spec["provider"]["kind"] for path in run_files for each, _ in load_run_file(path).environments
+        each.spec.get("provider", {}).get("kind", "single_turn")
+        for path in run_files
+        for each, _ in load_run_file(path).environments
     }
     assert shown == {settings.model_fields["kind"].default for settings in BUILT_IN}
 
