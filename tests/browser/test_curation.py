@@ -42,7 +42,7 @@ def test_flat_groups_lead_to_demonstrations_and_a_warm_start(instance, page, tin
         expect(launch).to_be_visible(timeout=120_000)
     expect(page.locator("#job")).to_contain_text("5 of 6")
     launch.click()
-    page.locator("[name='config.steps']").fill("12")
+    page.locator("[name='config.epochs']").fill("9.6")
     page.locator("[name='config.optimizer.learning_rate']").fill("0.01")
     page.get_by_role("button", name="Launch run").click()
     expect(page).to_have_url(re.compile(r"/runs/\d+/$"))

@@ -76,7 +76,7 @@ QUERIES = {
     "rollouts/": {"run": ID},
     "rollouts/export/": {"run": ID},
 }
-NAMES = {"metric": "reward_mean", "name": "attempt-1"}
+NAMES = {"metric": "reward_mean", "name": "attempt-1", "claim": f"{ID}-{'a' * 12}-{'b' * 32}"}
 
 
 @pytest.fixture(scope="module")
