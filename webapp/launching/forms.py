@@ -58,7 +58,11 @@ class LaunchForm(SchemaForm):
             for node in inputs:
                 node.path = f"environments.{position}.{node.key}"
         (self.model,) = self.take("config.model")
-        essentials = EVALUATION_ESSENTIALS if evaluates else TRAINING_ESSENTIALS
+        essentials: tuple[str, ...] = EVALUATION_ESSENTIALS if evaluates else TRAINING_ESSENTIALS
+        if not evaluates and typed.get(
+            "config.epochs"
+        ):  # It then decides the length, and must not hide in a fold.
+            essentials = ("epochs", *essentials)
         self.essentials = self.take(*(f"config.{name}" for name in essentials))
         self.folds = [self._placement(), self._conversation(), *self.rest("Everything else")]
 
