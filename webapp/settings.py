@@ -39,6 +39,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = [
     "webapp.accounts",
     "webapp.projects",
+    "webapp.images",
     "webapp.environments",
     "webapp.runs",
     "webapp.trajectories",
@@ -46,6 +47,7 @@ INSTALLED_APPS = [
     "webapp.automation",
     "webapp.bench",
     "webapp.curation",
+    "webapp.housekeeping",
     "webapp.insights",
     "webapp.launching",
     "webapp.serving",

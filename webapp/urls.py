@@ -10,6 +10,8 @@ from webapp.bench import urls as bench
 from webapp.claims import urls as claims
 from webapp.curation import urls as curation
 from webapp.environments import urls as environments
+from webapp.housekeeping import urls as housekeeping
+from webapp.images import urls as images
 from webapp.insights import urls as insights
 from webapp.launching import urls as launching
 from webapp.monitoring.views import healthz, metrics
@@ -26,6 +28,8 @@ APPS = (
     claims,
     curation,
     environments,
+    housekeeping,
+    images,
     insights,
     launching,
     projects,

@@ -1,0 +1,1 @@
+"""Deleting records, and what takes the space."""

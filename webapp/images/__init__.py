@@ -1,0 +1,1 @@
+"""Images of datasets and rollouts, each stored once in its project."""
