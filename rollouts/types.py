@@ -1,8 +1,11 @@
 """The nouns of the system, from a task to a scored group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from rollouts.images import Image
 
 Row: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
@@ -97,6 +100,8 @@ class Call:
     """The turn's own, over all components."""
     advantage: float | None = None
     """Under `credit: turn`. Otherwise it is the rollout's."""
+    images: Mapping[str, "Image"] = field(default_factory=dict, repr=False)
+    """By hash, all that the prompt shows, its parent's too. `image_tokens.py` says how their ids are made."""
 
     @property
     def ids(self) -> list[int]:

@@ -1,13 +1,16 @@
 """What every engine offers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 from pydantic import Field
 
 from rollouts.schema import Settings
 from rollouts.types import Call
+
+if TYPE_CHECKING:
+    from rollouts.images import Image
 
 
 class Sampling(Settings):
@@ -33,6 +36,8 @@ class Request:
     """How many of the likeliest tokens to record at each position."""
     stop_when: Callable[[list[int]], bool] | None = None
     """Takes the output after each token, on any thread. Once it is true, the caller wants no more tokens."""
+    images: Mapping[str, "Image"] = field(default_factory=dict, repr=False)
+    """By hash, those whose tokens are in the prompt."""
 
     def ends_with(self, output_ids: list[int]) -> bool:
         return output_ids[-1] in self.stop_ids or bool(self.stop_when and self.stop_when(output_ids))
