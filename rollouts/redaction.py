@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from rollouts.images.references import is_reference
+
 T = TypeVar("T")
 MIN_SECRET_LENGTH = 8
 """A shorter one would match ordinary text, so it is refused when it is saved."""
@@ -37,7 +39,7 @@ class Redactor:
             *cut, rest = _AT_A_CUT.split(value)
             value = "".join([*map(self._without_cut_secret, cut), rest])
             return pattern.sub(lambda match: f"[secret {self._names[match[0]]}]", value)
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not is_reference(value):
             return {self._walk(key, pattern): self._walk(item, pattern) for key, item in value.items()}
         return [self._walk(item, pattern) for item in value] if isinstance(value, list) else value
 

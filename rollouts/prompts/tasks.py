@@ -16,14 +16,17 @@ from rollouts.chat.visibility import (
 )
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
+from rollouts.images.references import ImageSource
 from rollouts.prompts.columns import cell, without
 from rollouts.prompts.templates import opening_messages
 from rollouts.types import Row, Task
 
 
 class Tasks:
-    def __init__(self, name: str, rows: Sequence[Row], spec: EnvironmentSpec) -> None:
-        self.name, self.rows, self.spec = name, rows, spec
+    def __init__(
+        self, name: str, rows: Sequence[Row], spec: EnvironmentSpec, images: ImageSource | None = None
+    ) -> None:
+        self.name, self.rows, self.spec, self.images = name, rows, spec, images
         self._columns = dict.fromkeys(column for row in rows for column in row)
         self._hidden = set(spec.hidden_columns)
         self._respellings = spec.respellings(self.columns)

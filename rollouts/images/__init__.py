@@ -1,0 +1,1 @@
+"""Images: the value, its reference in JSON, and messages that hold some."""
