@@ -105,6 +105,17 @@ def setting_rows(settings: dict[str, Any], skipped: str = "") -> list[tuple[str,
 
 
 @register.filter
+def leaf_rows(settings: dict[str, Any]) -> list[tuple[str, str]]:
+    """As `setting_rows`, and a list of sections is taken apart too, so that a reward's code reads as code."""
+    return setting_rows(
+        {
+            name: dict(enumerate(value)) if isinstance(value, list) and dict in map(type, value) else value
+            for name, value in settings.items()
+        }
+    )
+
+
+@register.filter
 def short(rows: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [row for row in rows if not _is_long(row[1])]
 

@@ -1,4 +1,5 @@
 // What every page does: the theme toggle, menus, copying, and guards on forms.
+import "./forms.js";
 
 const root = document.documentElement;
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
@@ -37,15 +38,4 @@ document.addEventListener("keydown", ({ key }) => {
   if (!menu) return;
   menu.open = false;
   menu.querySelector("summary").focus();
-});
-
-document.addEventListener("submit", (event) => {
-  const { confirm: question, once } = event.target.dataset;
-  if (question && !confirm(question)) event.preventDefault();
-  else if (once !== undefined) event.target.querySelector("button.primary").disabled = true;
-});
-
-// The back button can restore a page whose form was sent.
-addEventListener("pageshow", () => {
-  for (const button of document.querySelectorAll("[data-once] button.primary")) button.disabled = false;
 });
