@@ -3,7 +3,7 @@ import zipfile
 
 from playwright.sync_api import expect
 
-from tests.browser.steps import PATIENT, field, press, write_code
+from tests.browser.steps import PATIENT, field, follow, press, write_code
 from tests.support.waiting import wait_until
 
 TABLE = "text,label\n" + "".join(f"name a colour {number} <img src=x>,red\n" for number in range(6))
@@ -79,6 +79,7 @@ def test_from_a_file_to_an_exported_model(page, instance, tiny_model):
     expect(newest).not_to_have_attribute("data-step", first_sample)
     expect(newest).to_contain_text("<img src=x>")
     expect(page.locator("#held-out-chart canvas")).to_be_visible()
+    follow(page, "Metrics")
     expect(page.locator("[data-metric=components] .legend")).to_contain_text("python")
     expect(page.locator("#time-left")).to_contain_text(re.compile(r"\d"))
 
@@ -96,12 +97,14 @@ def test_from_a_file_to_an_exported_model(page, instance, tiny_model):
     expect(page.locator("#status")).to_have_text("stopped", timeout=PATIENT)
     assert points(page) == instance.get(f"runs/{run}/")["step"]
 
+    follow(page, "Checkpoints")
     press(page, "Export merged")
     with page.expect_download(timeout=PATIENT) as download:
         page.get_by_role("link", name="Download merged").click(timeout=PATIENT)
     assert zipfile.is_zipfile(download.value.path())
     assert page.evaluate("window.neverReloaded")
 
+    follow(page, "Overview")
     page.locator(".sample > a").first.click()
     expect(page.locator(".turn[data-role=user]")).to_contain_text("name a colour")
     expect(page.locator(".turn[data-role=assistant]")).to_be_visible()

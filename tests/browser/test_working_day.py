@@ -119,6 +119,7 @@ def repair(page, run):
 
 
 def chat(page):
+    follow(page, "Checkpoints")
     follow(page, "Playground")
     press(page, "Serve it")
     expect(page.locator("#send")).to_be_enabled(timeout=PATIENT)

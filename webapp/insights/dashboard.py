@@ -40,6 +40,15 @@ def metric_sections() -> dict[str, list[dict[str, Any]]]:
     return sections
 
 
+def tabs_of(run: Run) -> dict[str, str]:
+    """Their titles, by the name that `?tab=` takes."""
+    if run.kind == Run.Kind.TRAINING:
+        own = ["metrics", "samples", *["evaluations"] * run.may_evaluate, "checkpoints"]
+    else:
+        own = []
+    return {name: name.capitalize() for name in ("overview", *own, "logs", "settings")}
+
+
 def page_of(run: Run, *, everything: bool = False) -> dict[str, Any]:
     """The page's context. Only the ledger takes longer with a longer run, unless `everything` is listed."""
     context = {

@@ -48,10 +48,18 @@ def run_list(request: HttpRequest) -> HttpResponse:
 def run_detail(request: HttpRequest, pk: int) -> HttpResponse:
     run = get_object_or_404(with_environments(Run.objects.select_related("checkpoint__run")), pk=pk)
     context = dashboard.page_of(run, everything="all" in request.GET)
+    tabs = dashboard.tabs_of(run)
+    asked = request.GET.get("tab")
+    context |= {"tabs": tabs, "tab": asked if asked in tabs else "overview", "origin": _origin_of(run)}
     context["changes"] = run.changes.select_related("created_by")
     if run.kind == Run.Kind.TRAINING and run.status not in FINAL:
         context["newer_revisions"] = newer_revisions(run)
     return render_page(request, "runs/detail.html", context)
+
+
+def _origin_of(run: Run) -> Checkpoint | None:
+    """The checkpoint that it was forked from."""
+    return Checkpoint.objects.filter(forks__run=run).select_related("run").first()
 
 
 def checkpoints(request: HttpRequest, pk: int) -> HttpResponse:
@@ -65,7 +73,7 @@ def evaluations(request: HttpRequest, pk: int) -> HttpResponse:
     """A part of the run page, fetched again when an event changes it."""
     run = get_object_or_404(with_environments(Run.objects.all()), pk=pk)
     context = {"run": run, "evaluations": dashboard.latest_evaluations(run, everything="all" in request.GET)}
-    return render_page(request, "runs/parts/evaluations.html", context)
+    return render_page(request, "runs/parts/evaluations.html", {**context, "origin": _origin_of(run)})
 
 
 def parts(request: HttpRequest, pk: int) -> HttpResponse:
@@ -110,7 +118,7 @@ def new_export(request: HttpRequest, pk: int) -> HttpResponse:
     if request.method == "POST":
         with problems_to(form.add_problems):
             export_checkpoint(checkpoint, **form.values(), user=user_of(request))
-            return redirect(reverse("pages:run", args=[checkpoint.run_id]) + "#checkpoints")
+            return redirect(reverse("pages:run", args=[checkpoint.run_id], query={"tab": "checkpoints"}))
     context: dict[str, Any] = {"checkpoint": checkpoint, "run": checkpoint.run, "form": form}
     context |= {
         "may_push": may_write_code(user_of(request)),

@@ -31,7 +31,7 @@ export class Chart {
     Object.assign(this, { figure, unit, onPick, onZoom, marks, box: figure.querySelector(".plot") });
     this.legend = element("p", { className: "legend" });
     this.box.before(this.legend);
-    new ResizeObserver(() => this.plot?.setSize(this.size())).observe(this.box);
+    new ResizeObserver(() => this.box.clientWidth && this.plot?.setSize(this.size())).observe(this.box);
     addEventListener("themechange", () => this.plot?.redraw(false));
     if (onPick || onZoom) this.listen();
   }
@@ -103,7 +103,8 @@ export class Chart {
   }
 
   size() {
-    return { width: this.box.clientWidth, height: this.box.clientHeight };
+    // In a closed tab it has no size, and is resized when the tab opens.
+    return { width: this.box.clientWidth || 400, height: this.box.clientHeight || 200 };
   }
 
   options() {

@@ -1,14 +1,13 @@
 // The figures of the run page. Each fetches its own curve, thinned by the server, and adds new steps to it.
+import { Folding } from "./folding.js";
 import { LazyChart } from "./lazy_chart.js";
 import { read } from "./read.js";
 import { Zoom } from "./zoom.js";
 
 const SMOOTH_FROM_STEPS = 10;
-const PRELOAD_BELOW_STEPS = 1000;
 const MOST_ADDED = 500;
 const isHeldOut = (metric) => metric.startsWith("held_out");
 const hasValues = (line) => line.values.some((value) => value != null);
-const isMeasured = (value) => (typeof value === "object" ? Object.values(value ?? {}).some(isMeasured) : value !== undefined);
 
 export class RunCurves {
   /** The latest steps, of which a curve that is on its way may lack some. */
@@ -23,7 +22,8 @@ export class RunCurves {
     }));
     this.charts = [...document.querySelectorAll("[data-metric]")].map((figure) => this.chartOf(figure));
     this.charts[0].isEager = this.charts[1].isEager = true;
-    for (const step of run.steps) this.reveal(step);
+    this.folding = new Folding(run);
+    document.querySelector("[data-metric=environment_reward]").hidden = run.environments.length < 2 || this.charts[0].figure.dataset.metric === "loss";
     this.revealHeldOut(run.evaluations.length > 0);
   }
 
@@ -31,7 +31,6 @@ export class RunCurves {
     const { metric } = figure.dataset;
     return new LazyChart(figure, {
       marks: this.marks,
-      preloads: this.run.status.step < PRELOAD_BELOW_STEPS,
       load: async () => {
         const curve = await read(`runs/${this.run.id}/curves/${metric}/`, this.zoom.query);
         if (!curve || isHeldOut(metric)) return curve;
@@ -62,19 +61,13 @@ export class RunCurves {
     return lines.filter(hasValues).map((line) => ({ ...line, hue: hueOf(line.name) }));
   }
 
-  reveal(step) {
-    for (const { figure } of this.charts) {
-      if (figure.hidden && isMeasured(step[figure.dataset.metric])) figure.hidden = figure.closest("section").hidden = false;
-    }
-  }
-
   revealHeldOut(hasResults) {
     document.getElementById("held-out-environments-chart").hidden = !hasResults || this.run.environments.length < 2;
   }
 
   addStep(step) {
     this.arrived = [...this.arrived.filter((each) => each.step < step.step).slice(-MOST_ADDED), step];
-    this.reveal(step);
+    this.folding.note(step);
     for (const chart of this.charts) {
       const curve = chart.data;
       if (!curve || chart.isStale || isHeldOut(curve.metric) || !this.extend(curve, step)) continue;
@@ -111,6 +104,7 @@ export class RunCurves {
   }
 
   draw() {
+    this.folding.arrange();
     for (const chart of this.charts) chart.draw();
   }
 

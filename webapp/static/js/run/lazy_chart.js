@@ -1,5 +1,4 @@
-// A chart that fetches and draws only while it is near the screen. One that `isEager` always does,
-// and one that `preloads` does so once beforehand.
+// A chart that fetches and draws only while it is near the screen. One that `isEager` always does.
 import { Chart } from "./chart.js";
 
 const RETRY_MS = 3000;
@@ -9,8 +8,8 @@ export class LazyChart {
   isStale = true;
 
   /** `load` gives the data, or null if that failed. `paint` is given the chart and the data. */
-  constructor(figure, { load, paint, preloads, ...handlers }) {
-    Object.assign(this, { figure, load, paint, preloads, chart: new Chart(figure, figure.dataset.unit, handlers) });
+  constructor(figure, { load, paint, ...handlers }) {
+    Object.assign(this, { figure, load, paint, chart: new Chart(figure, figure.dataset.unit, handlers) });
     const notice = (entries) => {
       this.isNear = entries.at(-1).isIntersecting;
       this.draw();
@@ -24,8 +23,7 @@ export class LazyChart {
   }
 
   async draw() {
-    const isWanted = this.isNear || this.isEager || (this.preloads && !this.data && !this.figure.hidden);
-    if (!isWanted || this.isLoading) return;
+    if (!(this.isNear || this.isEager) || this.isLoading) return;
     if (this.isStale) {
       Object.assign(this, { isStale: false, isLoading: true });
       const data = await this.load();

@@ -3,8 +3,9 @@ import { sendLive } from "./actions.js";
 import { RunCurves } from "./curves.js";
 import { followLogs } from "./logs.js";
 import { addSample, dropSamplesAfter } from "./samples.js";
-import { showConnection, showProgress, showReward, showStatus } from "./status.js";
+import { showConnection, showLoss, showProgress, showReward, showStatus } from "./status.js";
 import { follow } from "./stream.js";
+import { startTabs } from "./tabs.js";
 
 const BATCH_MS = 150;
 const RETRY_MS = 3000;
@@ -57,7 +58,10 @@ async function draw() {
 const handlers = {
   status(event) {
     // These poll while the run goes on, and learn from the server whether it does.
-    if (event.status !== run.status.status) invalidate("health", "ledger", "parts");
+    if (event.status !== run.status.status) {
+      invalidate("health", "ledger", "parts");
+      document.body.dispatchEvent(new Event("run:status"));
+    }
     run.status = event;
     invalidate("status");
   },
@@ -98,7 +102,8 @@ const handlers = {
 
 run.samples.forEach(handlers.sample);
 invalidate("status");
+startTabs();
 addEventListener("fragment:failed", ({ target, detail }) => detail.isPoll || setTimeout(invalidate, RETRY_MS, target.id));
 followLogs(run.id, isActive);
 addEventListener("submit", sendLive);
-follow(run.id, run.seq, (event) => handlers[event.type]?.(event), showConnection);
+follow(run.id, run.seq, (event) => handlers[event.type]?.(event), showConnection, showLoss);

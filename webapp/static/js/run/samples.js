@@ -26,8 +26,15 @@ export function addSample(run, { step, environment, task, prompt, rollouts }) {
   const list = document.getElementById("samples");
   list.prepend(card);
   while (list.children.length > run.samples_shown) list.lastElementChild.remove();
+  showLatest();
 }
 
 export function dropSamplesAfter(step) {
   for (const card of [...document.getElementById("samples").children]) if (card.dataset.step > step) card.remove();
+  showLatest();
+}
+
+function showLatest() {
+  const latest = document.getElementById("samples").firstElementChild;
+  document.getElementById("latest-sample").replaceChildren(...(latest ? [latest.cloneNode(true)] : []));
 }

@@ -63,3 +63,11 @@ export function showConnection(isLive) {
   document.getElementById("connection").dataset.state = isLive ? "live" : "offline";
   setText("connection", isLive ? "Live" : "Offline. Reconnecting…");
 }
+
+/** `loss` is the id of the banner that says why the page has stopped. */
+export function showLoss(loss) {
+  document.getElementById("connection").hidden = true;
+  document.getElementById(loss).hidden = false;
+  document.getElementById(loss).scrollIntoView({ block: "nearest" });
+  addEventListener("htmx:beforeRequest", (event) => event.preventDefault());
+}

@@ -1,14 +1,16 @@
 // A run's events, in order and each once, however often the socket drops.
+import { lossOf } from "./read.js";
 
 const FIRST_WAIT_MS = 500;
 const LONGEST_WAIT_MS = 15000;
 
-export function follow(runId, seq, onEvent, onConnection) {
+export function follow(runId, seq, onEvent, onConnection, onLoss) {
   let wait = FIRST_WAIT_MS;
-  let socket, timer;
+  let socket, timer, isLost;
 
   function connect() {
     clearTimeout(timer);
+    if (isLost) return;
     const scheme = location.protocol === "https:" ? "wss" : "ws";
     socket = new WebSocket(`${scheme}://${location.host}/ws/runs/${runId}/?after=${seq}`);
     const began = Date.now();
@@ -19,10 +21,14 @@ export function follow(runId, seq, onEvent, onConnection) {
       seq = event.seq ?? seq;
       onEvent(event);
     };
-    socket.onclose = () => {
+    socket.onclose = async () => {
       // A socket that opens only to close at once must not reset the backoff.
       if (Date.now() - began > LONGEST_WAIT_MS) wait = FIRST_WAIT_MS;
       retry();
+      const loss = await lossOf(runId);
+      if (!loss) return;
+      isLost = true;
+      onLoss(loss);
     };
   }
 
