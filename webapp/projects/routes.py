@@ -74,6 +74,8 @@ ROUTES = {
     "exports/": LIST,
     "file-archives/": LIST,
     "hub-imports/": LIST,
+    "images/<str:sha256>/": LIST,
+    "images/<str:sha256>/thumbnail/": LIST,
     "launch-keys/": LIST,
     "memory-plans/": LIST,
     "preflights/": LIST,
