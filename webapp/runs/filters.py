@@ -7,6 +7,7 @@ from django.db.models import F, Func, QuerySet, TextField, Value
 
 from webapp.api.filters import AnyOf, Moment, ProjectRecordFilters, WholeNumber
 from webapp.jobs.models import Status
+from webapp.projects.relabelling import LabelFilters
 from webapp.runs.models import Run
 
 # Settings are stored as text, which Postgres's JSON types would refuse if any of them held a NUL.
@@ -15,7 +16,7 @@ MODEL = Func(
 )
 
 
-class RunFilters(ProjectRecordFilters):
+class RunFilters(LabelFilters, ProjectRecordFilters):
     status = AnyOf(choices=Status.choices)
     kind = django_filters.ChoiceFilter(choices=Run.Kind.choices)
     environment = WholeNumber("environments__revision__environment")

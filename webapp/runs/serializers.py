@@ -8,6 +8,7 @@ from webapp.api.schema import reference, step_schema
 from webapp.api.serializers import JOB_FIELDS, Body, json_field, name_field
 from webapp.environments.models import Environment
 from webapp.projects.api_base import id_field
+from webapp.records import LABEL_FIELDS
 from webapp.run_files.run_file import MAX_ENVIRONMENTS
 from webapp.runs.mixing import MixedEnvironment, MixEntry, mix_of
 from webapp.runs.models import Change, Checkpoint, Evaluation, Event, Export, Part, Run, RunEnvironment, Step
@@ -137,6 +138,7 @@ class RunSerializer(serializers.ModelSerializer[Run]):
             ),
             *("priority", "queue_position", "worker"),
             *("step", "total_steps", "requested", "notices", "attempt", "restarts", "last_seq", *JOB_FIELDS),
+            *LABEL_FIELDS,
         ]
 
 
@@ -180,7 +182,10 @@ class CheckpointSerializer(serializers.ModelSerializer[Checkpoint]):
 
     class Meta:
         model = Checkpoint
-        fields = ["id", "run", "step", "reward_mean", "path", "size_bytes", "pinned", "created_at"]
+        fields = [
+            *("id", "run", "step", "reward_mean", "path", "size_bytes", "pinned", "created_at"),
+            *("name", *LABEL_FIELDS),
+        ]
 
 
 class NewExportSerializer(Body):
@@ -212,5 +217,5 @@ class ExportSerializer(serializers.ModelSerializer[Export]):
         model = Export
         fields = [
             *("id", "checkpoint", "format", "dtype", "size_bytes", "logprob_gap", "base_gap", "outdated"),
-            *("hub_repository", "hub_visibility", "hub_url", *JOB_FIELDS),
+            *("hub_repository", "hub_visibility", "hub_url", *JOB_FIELDS, "name", *LABEL_FIELDS),
         ]

@@ -64,7 +64,7 @@ class Part(Job):
 
     def tidy_up(self) -> None:
         """Settles what its end means for its run. Rows are always locked in the order part, run, group."""
-        run = Run.objects.select_for_update().get(pk=self.run_id)
+        run = Run._base_manager.select_for_update().get(pk=self.run_id)
         if (run.status, run.attempt) != (Status.RUNNING, self.run_attempt):
             return
         self.groups.filter(status="open").update(status="lost")

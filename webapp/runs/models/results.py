@@ -8,6 +8,7 @@ from django.db import models
 from webapp.accounts.models import User
 from webapp.errors import Conflict
 from webapp.jobs.models import Holder, Job
+from webapp.records import Labelled
 from webapp.runs.models.run import Run, emit
 
 STANDING = models.Q(superseded=False)
@@ -75,7 +76,10 @@ class Evaluation(models.Model):
         return {**{name: getattr(self, name) for name in fields}, **self.metrics}
 
 
-class Checkpoint(models.Model):
+class Checkpoint(Labelled):
+    """One that is deleted is also marked superseded, so that its step is free at once."""
+
+    name = models.CharField(max_length=200, blank=True, default="")
     run = models.ForeignKey(Run, models.CASCADE, related_name="checkpoints", db_index=False)
     attempt = models.PositiveIntegerField()
     step = models.PositiveIntegerField()
@@ -95,7 +99,7 @@ class Checkpoint(models.Model):
         ]
 
     def __str__(self) -> str:
-        return f"Checkpoint at step {self.step}"
+        return self.name or f"Checkpoint at step {self.step}"
 
     @property
     def path(self) -> Path:
@@ -104,12 +108,12 @@ class Checkpoint(models.Model):
 
     def hold(self) -> None:
         """Keeps retention, which chooses under the run's row, away until the caller's transaction ends."""
-        Run.objects.select_for_update().get(pk=self.run_id)
-        if not Checkpoint.objects.filter(pk=self.pk).exists():
+        run = Run.objects.filter(pk=self.run_id).select_for_update().values_list("pk")
+        if not run or not Checkpoint.objects.filter(pk=self.pk).exists():
             raise Conflict("This checkpoint has just been removed.")
 
 
-class Export(Job):
+class Export(Labelled, Job):
     """A checkpoint packed for download. It succeeds only once it has been reloaded and compared."""
 
     class Format(models.TextChoices):
@@ -125,6 +129,7 @@ class Export(Job):
         PRIVATE = "private"
         PUBLIC = "public"
 
+    name = models.CharField(max_length=200, blank=True, default="")
     checkpoint = models.ForeignKey(Checkpoint, models.CASCADE, related_name="exports")
     format = models.CharField(max_length=16, choices=Format)
     dtype = models.CharField(max_length=16, choices=Dtype, default=Dtype.FLOAT32)
@@ -150,7 +155,7 @@ class Export(Job):
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:
-        return f"Export {self.pk} ({self.format})"
+        return self.name or f"Export {self.pk} ({self.format})"
 
     @property
     def folder(self) -> Path:

@@ -14,13 +14,14 @@ from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Dataset, Revision
 from webapp.fields import ExactJSONField
 from webapp.jobs.models import Holder, Job, Status
+from webapp.records import Labelled
 from webapp.runs.viewers import wake_viewers
 
 MAX_NOTICES = 20
 AWAITS_AGENT = "Waiting for an agent to claim a task"
 
 
-class Run(ProjectRecord, Job):
+class Run(Labelled, ProjectRecord, Job):
     class Kind(models.TextChoices):
         TRAINING = "training"
         EVALUATION = "evaluation"
@@ -50,6 +51,9 @@ class Run(ProjectRecord, Job):
     restarts = models.PositiveIntegerField(default=0, help_text="Abnormal ends since its last checkpoint.")
     lacks_collector = models.BooleanField(default=False, help_text="Its learner waits for one to be placed.")
     last_seq = models.PositiveBigIntegerField(default=0, help_text="The `seq` of the newest event.")
+    why_not_resumable = models.TextField(
+        blank=True, default="", help_text="Set once what it would go on from has been deleted."
+    )
 
     saves_when_ended = uses_all_cores = True
 
@@ -293,7 +297,7 @@ class Event(models.Model):
 @transaction.atomic
 def emit(run_id: int, *events: tuple[str, dict[str, Any]]) -> None:
     """Stores events, each a type and its data. The run's row lock orders them as their transactions commit."""
-    run = Run.objects.filter(pk=run_id)
+    run = Run._base_manager.filter(pk=run_id)  # A part may outlast its run's deletion.
     run.update(last_seq=models.F("last_seq") + len(events))
     first = run.values_list("last_seq", flat=True).get() - len(events) + 1
     Event.objects.bulk_create(
