@@ -6,6 +6,7 @@ from django.db import models
 from webapp.accounts.models import ProjectRecord
 from webapp.environments.models import Dataset, Revision
 from webapp.fields import ExactJSONField, SafeTextField
+from webapp.images.models import ImageUse
 from webapp.jobs.models import LOGS_KEPT, Holder, Job
 from webapp.jobs.needs import Need
 
@@ -68,3 +69,7 @@ class DemonstratedTask(models.Model):
 
     def __str__(self) -> str:
         return f"Task {self.task} of demonstration job {self.job_id}"
+
+
+class DemonstratedImage(ImageUse):
+    played = models.ForeignKey(DemonstratedTask, models.CASCADE, related_name="images")

@@ -47,11 +47,11 @@ class Datasets(mixins.ListModelMixin, Records):
     filterset_class = ProjectRecordFilters
     parser_classes = [MultiPartParser]
 
-    @extend_schema(request=serializers.UploadSerializer, responses={201: serializers.DatasetSerializer})
+    @extend_schema(request=serializers.UploadSerializer, responses={201: serializers.UploadedSerializer})
     def create(self, request: Request) -> Response:
         body = self.body(serializers.UploadSerializer)
         dataset = services.create_dataset(**body, filename=body["file"].name, user=self.user)
-        return Response(serializers.DatasetSerializer(dataset).data, 201)
+        return Response(serializers.UploadedSerializer(dataset).data, 201)
 
 
 class Rows(ListWithin):

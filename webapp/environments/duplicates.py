@@ -32,7 +32,7 @@ class Duplicates:
         if other and other.project_id != dataset.project_id:
             raise InvalidInput({"other": "It belongs to another project."})
         self.dataset, self.other = dataset, other
-        self.columns = spelled_in(dataset, columns or asked_columns(dataset.columns))
+        self.columns = spelled_in(dataset, columns or asked_columns(dataset))
         self._own = fingerprints(dataset, self.columns)
         self._others = fingerprints(other, self.columns) if other else self._own[:0]
         _, first, counts = np.unique(self._own, return_index=True, return_counts=True)
@@ -50,7 +50,7 @@ class Duplicates:
     def query(self) -> str:
         """Asks for this comparison, of the duplicates page or the API."""
         other = {"other": self.other.pk} if self.other else {}
-        is_guess = self.columns == asked_columns(self.dataset.columns)
+        is_guess = self.columns == asked_columns(self.dataset)
         return urlencode({"columns": [] if is_guess else self.columns, **other}, True, errors="replace")
 
     def matches(self, start: int, stop: int) -> list[Match]:

@@ -22,10 +22,12 @@ CONTEXT_NAMES = {"context", "passage", "choices", "options"}
 IDENTIFIER = re.compile(r"id|idx|index|uu?id|column_1|unnamed: 0|__index_level_0__", re.IGNORECASE)
 
 
-def asked_columns(columns: Sequence[str]) -> list[str]:
-    """A guess from their names at the columns that the model is shown."""
+def asked_columns(dataset: Dataset) -> list[str]:
+    """A guess at the columns that the model is shown: by their names, and those with images."""
+    columns = dataset.columns
     if any(column.lower() in USUAL_NAMES for column in columns):
-        return [column for column in columns if column.lower() in USUAL_NAMES | CONTEXT_NAMES]
+        named = USUAL_NAMES | CONTEXT_NAMES
+        return [column for column in columns if column.lower() in named or column in dataset.image_columns]
     return [column for column in columns if not IDENTIFIER.fullmatch(column)] or list(columns)
 
 
@@ -42,9 +44,14 @@ def prompt_columns(revision: Revision, dataset: Dataset) -> list[str]:
                     names.add(name)
                 case nodes.Getattr(node=nodes.Name(name="row"), attr=name):
                     names.add(name)
+    names |= {part for name in prompt.get("images") or () for part in (name, name.partition(".")[0])}
+    if not prompt.get("user") and not prompt.get(
+        "images"
+    ):  # A message's empty image parts are filled from them.
+        names |= set(dataset.image_columns)
     folded = {name.casefold() for name in names}
     read = [column for column in dataset.columns if column.casefold() in folded]
-    return read or asked_columns(dataset.columns)
+    return read or asked_columns(dataset)
 
 
 def spelled_in(dataset: Dataset, columns: Sequence[str]) -> list[str]:

@@ -5,13 +5,18 @@ from django.db import models
 from webapp.accounts.models import Project, ProjectRecord, User
 from webapp.environments.encryption import decrypt
 from webapp.fields import ExactJSONField, SafeTextField
+from webapp.images.models import ImageUse
 from webapp.jobs.models import LOGS_KEPT, ShortJob
+from webapp.records import Labelled
 
 
-class Dataset(ProjectRecord):
-    """A table of tasks. It never changes."""
+class Dataset(Labelled, ProjectRecord):
+    """A table of tasks. Its rows never change."""
 
     columns = ExactJSONField()
+    image_columns = ExactJSONField(
+        default=list, blank=True, help_text="Those in which some row has an image."
+    )
     row_count = models.PositiveIntegerField()
     discovered = models.BooleanField(
         default=False, help_text="True if a provider gave these tasks to a run, false if it was uploaded."
@@ -25,6 +30,19 @@ class Dataset(ProjectRecord):
         related_name="+",
         help_text="What was split off from it.",
     )
+    digest = models.CharField(
+        max_length=64,
+        blank=True,
+        default="",
+        help_text="A hash of its upload, by which the same one is known again.",
+    )
+
+    reused = False
+    """Set on what an upload gets in place of a new dataset."""
+
+
+class DatasetImage(ImageUse):
+    dataset = models.ForeignKey(Dataset, models.CASCADE, related_name="images")
 
 
 class Task(models.Model):
@@ -41,7 +59,7 @@ class Task(models.Model):
         return f"Task {self.index}"
 
 
-class Environment(ProjectRecord):
+class Environment(Labelled, ProjectRecord):
     """A name for a line of revisions."""
 
     # Null only inside the transaction that makes the first revision.

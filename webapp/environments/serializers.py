@@ -36,13 +36,28 @@ def _array(items: dict[str, Any]) -> dict[str, Any]:
 
 class UploadSerializer(Body):
     name = name_field()
-    file = serializers.FileField(allow_empty_file=True, help_text="CSV, TSV, JSONL, JSON, Parquet or Excel.")
-    sheet = serializers.CharField(required=False, allow_blank=True, help_text="Of a workbook with several.")
+    file = serializers.FileField(
+        allow_empty_file=True,
+        help_text="CSV, TSV, JSONL, JSON, Parquet or Excel, or a zip archive of one with the images that it names.",
+    )
+    images = serializers.FileField(required=False, help_text="A zip archive of the images that `file` names.")
+    sheet = serializers.CharField(
+        required=False,
+        allow_blank=True,
+        help_text="Of a workbook with several, or the table of an archive with several.",
+    )
+    reuse = serializers.BooleanField(
+        default=None,
+        allow_null=True,
+        help_text="Whether to answer with the project's dataset of the same file, if it has one. "
+        "Unless set, only if that has this name too.",
+    )
     project = id_field(Project.objects.all(), required=False, allow_null=True)
 
 
 class DatasetSerializer(serializers.ModelSerializer[Dataset]):
     columns = serializers.ListField(child=serializers.CharField())
+    image_columns = serializers.ListField(child=serializers.CharField(), help_text="Those with images.")
 
     class Meta:
         model = Dataset
@@ -52,12 +67,20 @@ class DatasetSerializer(serializers.ModelSerializer[Dataset]):
             "project",
             "row_count",
             "columns",
+            "image_columns",
             "discovered",
             "origin",
             "held_out",
             "created_by",
             "created_at",
         ]
+
+
+class UploadedSerializer(DatasetSerializer):
+    reused = serializers.BooleanField(help_text="True if the project had it already, and nothing was stored.")
+
+    class Meta(DatasetSerializer.Meta):
+        fields = [*DatasetSerializer.Meta.fields, "reused"]
 
 
 class ArchiveUploadSerializer(Body):

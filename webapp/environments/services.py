@@ -1,14 +1,17 @@
 """Writes of datasets and environments, for pages, the API and the command line alike."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from django.db import connection, transaction
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError, InvalidInput
+from rollouts.images.references import hashes_in, images_in
 from rollouts.schema import parse
 from rollouts.types import Row
 from webapp.accounts.models import Project, User
@@ -16,24 +19,63 @@ from webapp.environments.archives import check_archives
 from webapp.environments.code import check_environment
 from webapp.environments.encryption import encrypt
 from webapp.environments.fingerprints import asked_columns, fingerprints
-from webapp.environments.models import ConnectionTest, Dataset, Environment, Revision, Secret, Task
+from webapp.environments.models import (
+    ConnectionTest,
+    Dataset,
+    DatasetImage,
+    Environment,
+    Revision,
+    Secret,
+    Task,
+)
 from webapp.errors import MAX_NAME_LENGTH, checked_name
+from webapp.images.store import hold_images
 from webapp.projects import audit
 from webapp.projects.code import require_code_permission
 from webapp.projects.services import usual_project
 from webapp.run_files.secrets import MAX_SECRETS, checked_secrets
-from webapp.tables import read_table
+from webapp.tables.table import invalid, row_name
+from webapp.tables.upload import read_upload
 from webapp.workers.scheduler import queue_job
 
 
 def create_dataset(
-    *, name: str, file: BinaryIO, filename: str, sheet: str = "", user: User, project: Project | None = None
+    *,
+    name: str,
+    file: BinaryIO,
+    filename: str,
+    images: BinaryIO | None = None,
+    sheet: str = "",
+    reuse: bool | None = None,
+    user: User,
+    project: Project | None = None,
 ) -> Dataset:
-    name, table = checked_name(name), read_table(file, filename, sheet)
-    dataset = Dataset(
-        project=project or usual_project(user), name=name, created_by=user, columns=table.columns
+    """If the project has this upload already, that dataset is returned, with `reused` set.
+
+    Unless `reuse` says otherwise, that is only if it has this name too: who gives another name expects to find it.
+    """
+    name, project = checked_name(name), project or usual_project(user)
+    digest = _digest_of(
+        [file] if images is None else [file, images], PurePath(filename).suffix.lower(), sheet
     )
+    same = Dataset.objects.filter(project=project, digest=digest, archived=False).order_by("id")
+    if reuse is not False and (found := same.filter(name=name).last() or (reuse and same.last())):
+        found.reused = True
+        return found
+    table = read_upload(file, filename, sheet, images)
+    dataset = Dataset(project=project, name=name, created_by=user, columns=table.columns, digest=digest)
     return saved_with_rows(dataset, table.rows)
+
+
+def _digest_of(files: list[BinaryIO], *options: str) -> str:
+    digests = []
+    for file in files:
+        digest, start = hashlib.sha256(), file.tell()
+        while block := file.read(2**20):
+            digest.update(block)
+        file.seek(start)
+        digests.append(digest.hexdigest())
+    return hashlib.sha256(json.dumps([digests, options]).encode()).hexdigest()
 
 
 def keep_discovered(*, name: str, rows: Sequence[Row], project: Project, user: User | None) -> Dataset:
@@ -57,11 +99,31 @@ def saved_with_rows(dataset: Dataset, rows: Sequence[Row]) -> Dataset:
     stored = Task._meta.get_field("data").get_prep_value
     # COPY streams, where an INSERT of wide rows would be held several times over on both sides.
     statement = f"COPY {Task._meta.db_table} (dataset_id, index, data) FROM STDIN"
+    with_images = {}
     with connection.wrap_database_errors, connection.cursor() as cursor, cursor.copy(statement) as copy:
         for index, row in enumerate(rows):
-            copy.write_row((dataset.pk, index, stored(row)))
-    fingerprints(dataset, asked_columns(dataset.columns), rows)  # Now, so that its page need not wait.
+            copy.write_row((dataset.pk, index, text := stored(row)))
+            if '"sha256"' in text:
+                with_images[index] = row
+    if with_images:
+        keep_images(dataset, with_images)
+        filled = {column for row in with_images.values() for column, value in row.items() if hashes_in(value)}
+        dataset.image_columns = [column for column in dataset.columns if column in filled]
+        dataset.save(update_fields=["image_columns"])
+    fingerprints(dataset, asked_columns(dataset), rows)  # Now, so that its page need not wait.
     return dataset
+
+
+def keep_images(dataset: Dataset, rows: Mapping[int, Row]) -> None:
+    """Stores those that its rows carry. One that a row only names must be in the project already."""
+    values = list(rows.values())
+    held = hold_images(dataset.project_id, hashes_in(values), images_in(values))
+    for index, row in rows.items():
+        if missing := set(hashes_in(row)) - held.keys():
+            problem = f"the project has no image with the hash {min(missing)[:12]}. Give it as a data: URL"
+            raise invalid(f"{row_name(index)}: {problem}")
+    uses = (DatasetImage(dataset=dataset, image_id=id_) for id_ in held.values())
+    DatasetImage.objects.bulk_create(uses, 5000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,15 +188,18 @@ def create_environment(draft: Draft, *, user: User, project: Project | None = No
 @transaction.atomic
 def revise_environment(environment: Environment, draft: Draft, *, user: User) -> Environment:
     """Makes a new revision, unless nothing but the name or the secrets has changed."""
-    environment = Environment.objects.select_for_update().get(pk=environment.pk)
+    environment.hold()
+    environment = Environment.objects.get(pk=environment.pk)
     current = environment.current
     content = draft.content(environment.project_id, user, current)
     if current is None or any(getattr(current, name) != value for name, value in content.items()):
+        for dataset in sorted(filter(None, (draft.dataset, draft.eval_dataset)), key=lambda each: each.pk):
+            dataset.hold()
         number = current.number + 1 if current else 1
         environment.current = Revision.objects.create(
             environment=environment, number=number, created_by=user, **content
         )
-        audit.note("create", environment.current)
+        audit.note("create", environment.current, _changes(current, content) if current else "")
     if draft.secrets:
         secrets = draft.sealed_secrets(environment)
         environment.secrets.all().delete()
@@ -143,11 +208,16 @@ def revise_environment(environment: Environment, draft: Draft, *, user: User) ->
         )
     if (name := checked_name(draft.name)) != environment.name:
         before, environment.name = environment.name, name
-        audit.note("change", environment, f"It was named {before}.")
+        audit.note("change", environment, audit.changes({"name": before}, {"name": name}))
     if draft.secrets:
         audit.note("change", environment, f"Secrets: {', '.join(draft.secrets)}.")
     environment.save(update_fields=["name", "current"])
     return environment
+
+
+def _changes(before: Revision, after: dict[str, Any]) -> str:
+    names = [name for name in ("dataset", "eval_dataset") if getattr(before, name) != after[name]]
+    return f"Changed: {', '.join([*names, *audit.changed_settings(before.spec, after['spec'])])}."
 
 
 def draft_of(environment: Environment) -> Draft:

@@ -18,8 +18,13 @@ def split_columns(dataset: Dataset) -> list[str]:
     """Names come first. Values decide where no name is usual, or the named columns hold a few instructions."""
     places = np.linspace(0, dataset.row_count - 1, SAMPLED_ROWS).astype(int).tolist()
     rows = list(dataset.tasks.filter(index__in=places).values_list("data", flat=True))
-    guess = asked_columns(dataset.columns)
-    named = guess if all(each.lower() in USUAL_NAMES | CONTEXT_NAMES for each in guess) else []
+    guess = asked_columns(dataset)
+    # Two questions about one image must not be on both sides, and a file's name must not tell copies apart.
+    by_image = {str([row.get(each) for each in dataset.image_columns]) for row in rows}
+    if dataset.image_columns and "messages" not in dataset.image_columns and len(by_image) ** 2 > len(rows):
+        return list(dataset.image_columns)
+    usual = USUAL_NAMES | CONTEXT_NAMES
+    named = guess if all(each.lower() in usual or each in dataset.image_columns for each in guess) else []
     if len({str([row.get(each) for each in named]) for row in rows}) ** 2 > len(rows):
         return named
     others = [

@@ -11,6 +11,7 @@ from webapp.accounts.models import User
 from webapp.environments.duplicates import Duplicates
 from webapp.environments.fingerprints import fingerprints
 from webapp.environments.models import Dataset, Task
+from webapp.environments.services import keep_images
 from webapp.environments.split_columns import split_columns
 from webapp.errors import MAX_NAME_LENGTH, Conflict
 from webapp.projects import audit
@@ -75,11 +76,13 @@ def subset_of(
     user: User,
     held_out: Dataset | None = None,
 ) -> Dataset:
+    source.hold()
     subset = Dataset.objects.create(
         project_id=source.project_id,
         name=f"{source.name[: MAX_NAME_LENGTH - len(label) - 3]} ({label})",
         created_by=user,
         columns=source.columns,
+        image_columns=source.image_columns,
         row_count=len(indices),
         origin=origin,
         held_out=held_out,
@@ -92,4 +95,6 @@ def subset_of(
             f"JOIN {table} AS task ON task.dataset_id = %s AND task.index = kept.index",
             [subset.pk, indices.tolist(), source.pk],
         )
+    if source.images.exists():
+        keep_images(subset, dict(subset.tasks.values_list("index", "data")))
     return audit.note("create", subset)

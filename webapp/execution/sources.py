@@ -19,6 +19,7 @@ from rollouts.sandbox.requirements import Requirements
 from webapp.claims.desk import open_desk
 from webapp.environments.archives import fetch_archive
 from webapp.environments.models import Dataset
+from webapp.images.store import ProjectImages
 from webapp.jobs.lease import Lease
 from webapp.runs.models import Run, RunEnvironment
 from webapp.trajectories.models import Rollout
@@ -30,7 +31,8 @@ KEPT_BACK_SECONDS = 40
 def tasks_of(dataset: Dataset | None, spec: EnvironmentSpec) -> Tasks | None:
     if dataset is None:
         return None
-    return Tasks(dataset.name, list(dataset.tasks.order_by("index").values_list("data", flat=True)), spec)
+    rows = list(dataset.tasks.order_by("index").values_list("data", flat=True))
+    return Tasks(dataset.name, rows, spec, ProjectImages(dataset.project_id))
 
 
 def training_tasks(dataset: Dataset | None, spec: EnvironmentSpec, config: Mapping[str, Any]) -> Tasks | None:

@@ -71,6 +71,11 @@ def first_repeated(names: Iterable[str]) -> str | None:
     return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
+def row_name(index: int) -> str:
+    """People count rows from 1, and programs from 0."""
+    return f"row {index + 1} (index {index})"
+
+
 def quoted(text: str) -> str:
     """A piece of the user's file, short and printable enough for a message."""
     return repr(text if len(text) <= 40 else text[:40] + "...")

@@ -3,6 +3,7 @@ from django.contrib.postgres.indexes import GinIndex
 from django.db import models
 
 from webapp.fields import ArrayBytesField, ExactJSONField, SafeTextField
+from webapp.images.models import ImageUse
 from webapp.runs.models import Evaluation, Part, Run, RunEnvironment
 
 PENDING = ("open", "finished")
@@ -120,6 +121,9 @@ class Call(models.Model):
         null=True, blank=True, help_text="The index of the call it continues."
     )
     new_prompt_ids = ArrayBytesField(dtype="<u4")
+    image_spans = models.JSONField(
+        null=True, blank=True, help_text="Where images are among the new ids: start, length, row and hash."
+    )
     output_ids = ArrayBytesField(dtype="<u4")
     logprobs = ArrayBytesField(dtype="<f4")
     versions = ArrayBytesField(dtype="<u4")
@@ -149,6 +153,10 @@ class Call(models.Model):
 
     def __str__(self) -> str:
         return f"Call {self.index} of rollout {self.rollout_id}"
+
+
+class RolloutImage(ImageUse):
+    rollout = models.ForeignKey(Rollout, models.CASCADE, related_name="images")
 
 
 class Transcript(models.Model):

@@ -3,6 +3,8 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from rollouts import types
+from rollouts.image_tokens import image_spans, plain_ids
 from webapp.api.serializers import json_field
 from webapp.trajectories.models import Group, Rollout
 from webapp.trajectories.stored_calls import calls_of
@@ -21,7 +23,8 @@ def _per_token(kind: str, meaning: str) -> serializers.JSONField:
 class CallSerializer(serializers.Serializer[Any]):
     """One generation, exactly as it was sampled."""
 
-    prompt_ids = _per_token("integer", "The whole prompt.")
+    prompt_ids = serializers.SerializerMethodField(help_text="The whole prompt.")
+    image_spans = serializers.SerializerMethodField(help_text="Where the prompt has each image's tokens.")
     output_ids = _per_token("integer", "The sampled tokens.")
     logprobs = _per_token("number", "The sampler's, for each sampled token.")
     versions = _per_token("integer", "The policy version that sampled each token.")
@@ -34,6 +37,12 @@ class CallSerializer(serializers.Serializer[Any]):
     advantage = serializers.FloatField(
         allow_null=True, help_text="Under `credit: turn`. Otherwise it is the rollout's."
     )
+
+    def get_prompt_ids(self, call: types.Call) -> list[int]:
+        return plain_ids(call.prompt_ids)
+
+    def get_image_spans(self, call: types.Call) -> list[dict[str, Any]]:
+        return [span._asdict() for span in image_spans(call.prompt_ids)]
 
 
 class RolloutSerializer(serializers.ModelSerializer[Rollout]):

@@ -4,7 +4,8 @@ from itertools import chain
 from typing import Any
 
 from rollouts import types
-from webapp.trajectories.models import Rollout
+from rollouts.image_tokens import from_stored
+from webapp.trajectories.models import Call, Rollout
 
 SAME_IN_CALL = (
     "parent",
@@ -24,14 +25,14 @@ SAME_IN_CALL = (
 
 
 def calls_of(rollout: Rollout) -> list[types.Call]:
-    """A stored rollout's calls in order, each with its whole prompt."""
+    """A stored rollout's calls in order, each with its whole prompt. `plain_ids` gives that as a tokenizer knows it."""
     rows = sorted(rollout.calls.all(), key=lambda row: row.index)
     calls = []
     for row in rows:
-        pieces, ancestor = [row.new_prompt_ids], row
+        pieces, ancestor = [_new_ids(row)], row
         while ancestor.parent is not None:
             ancestor = rows[ancestor.parent]
-            pieces += [ancestor.output_ids, ancestor.new_prompt_ids]
+            pieces += [ancestor.output_ids, _new_ids(ancestor)]
         calls.append(
             types.Call(
                 prompt_ids=list(chain.from_iterable(reversed(pieces))),
@@ -41,6 +42,11 @@ def calls_of(rollout: Rollout) -> list[types.Call]:
             )
         )
     return calls
+
+
+def _new_ids(row: Call) -> list[int]:
+    ids: list[int] = row.new_prompt_ids
+    return from_stored(ids, row.image_spans) if row.image_spans else ids
 
 
 def _per_token(flat: list[Any], tokens: int) -> list[list[Any]]:

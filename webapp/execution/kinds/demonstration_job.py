@@ -13,15 +13,17 @@ from rollouts.collection.group_runner import Round
 from rollouts.collection.mixture import Member, Source, open_mixture
 from rollouts.collection.seeds import derive_seed
 from rollouts.errors import CoppiceError
+from rollouts.images.references import hashes_in, images_in
 from rollouts.redaction import Redactor, shortened
 from rollouts.remote.config import RemoteModel
 from rollouts.remote.policy import open_round
 from rollouts.types import Group, Row
 from webapp.curation.conversations import rows_of
 from webapp.curation.demonstrating import dataset_from
-from webapp.curation.models import DemonstrationJob
+from webapp.curation.models import DemonstratedImage, DemonstrationJob
 from webapp.execution.secrets import Secrets, redactor_of
 from webapp.execution.sources import runnable_spec, tasks_of
+from webapp.images.store import hold_images
 from webapp.jobs.database_thread import patiently
 from webapp.jobs.lease import Lease
 from webapp.tables import MAX_BYTES
@@ -98,7 +100,12 @@ class _Demonstrator:
         ]
         with self._lease.writing() as job:
             # It exists if a commit went through whose answer was lost.
-            if job.played.get_or_create(task=group.task, defaults={"rows": rows})[1]:
+            played, is_new = job.played.get_or_create(task=group.task, defaults={"rows": rows})
+            if is_new:
+                held = hold_images(job.project_id, hashes_in(rows), images_in(rows))
+                DemonstratedImage.objects.bulk_create(
+                    DemonstratedImage(played=played, image_id=id_) for id_ in held.values()
+                )
                 rewards = [job.best_reward, *(each.reward for each in group.rollouts)]
                 job.change(
                     tasks_done=job.tasks_done + 1,

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
+from rollouts.images.content import text_of
 from rollouts.prompts.tasks import Tasks
 from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.base import Assignment
@@ -90,7 +91,11 @@ async def _compared(group: StoredGroup, scorer: Scorer, spec: EnvironmentSpec) -
 
 
 def _question(assignment: Assignment) -> str:
-    return str(assignment.opening[-1].get("content") or "")[:MAX_TEXT] if assignment.opening else ""
+    return (
+        text_of(assignment.opening[-1].get("content"), image="[image]")[:MAX_TEXT]
+        if assignment.opening
+        else ""
+    )
 
 
 def _verdict(rollout: Rollout, spec: EnvironmentSpec) -> dict[str, Any]:

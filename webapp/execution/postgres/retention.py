@@ -13,10 +13,11 @@ from django.db.models.functions import Cast
 
 from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.bench.models import Rescore
+from webapp.images.store import free_unused_images
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.models import ACTIVE, Status
 from webapp.runs.models import Checkpoint, Run, emit
-from webapp.trajectories.models import Rollout
+from webapp.trajectories.models import Rollout, RolloutImage
 
 logger = logging.getLogger(__name__)
 FOLDER_NAME = re.compile(r"attempt-([0-9]+)-step-[0-9]+(\.partial)?")
@@ -68,6 +69,7 @@ def _expired(run: Run) -> list[int]:
     reasons_to_keep = (
         Q(step__in=run.best_steps()),
         Q(pinned=True),
+        ~Q(name="", tags=[], notes=""),
         Q(forks__isnull=False),
         Q(relative_path__in=_named_by_runs(run)),
         Q(evaluated_by__isnull=False),
@@ -95,4 +97,8 @@ def delete_some_old_rollouts(run_id: int, saved_step: int) -> bool:
         return False
     old = run.rollouts.filter(group__step__lte=min(saved_step, run.step - keep))
     ids = list(old.values_list("pk", flat=True)[:ROLLOUTS_PER_DELETE])
-    return bool(Rollout.objects.filter(pk__in=ids).only("pk").delete()[0])
+    images = set(RolloutImage.objects.filter(rollout__in=ids).values_list("image", flat=True))
+    deleted, _ = Rollout.objects.filter(pk__in=ids).only("pk").delete()
+    if images:
+        free_unused_images(run.project_id, images)
+    return bool(deleted)
