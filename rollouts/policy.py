@@ -1,5 +1,6 @@
 """The one door through which a rollout reaches the model."""
 
+import asyncio
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from rollouts.chat.visibility import check_turn_shown
 from rollouts.collection.seeds import derive_seed
 from rollouts.engines.base import Engine, Request, Sampling
 from rollouts.errors import ContextFull, InvalidInput
+from rollouts.images.content import is_image_part, normalized_messages
+from rollouts.images.image import Image
+from rollouts.images.references import image_of, references_in
 from rollouts.redaction import Redactor
 from rollouts.runtime.progress import awaiting
 from rollouts.traces import link_calls
@@ -51,6 +55,8 @@ class Policy:
         redact: Redactor | None = None,
         train_calls: CallFilter | None = None,
     ) -> None:
+        self._in_order = asyncio.Lock()
+        """A call's seed follows from its place, however long its images take."""
         self._train_calls = train_calls or CallFilter()
         self._redact = redact or Redactor({})
         self._sampler = sampler
@@ -68,6 +74,7 @@ class Policy:
     ) -> Reply:
         """Samples the next reply. Calls may branch, rewrite their history and run concurrently.
 
+        A message's content may be a list of text and image parts, with `data:` URLs or Pillow images.
         `train=False` keeps this call out of the loss. The reply ends before the first of the `stop` strings.
         Raises `ContextFull` if no token would fit.
         """
@@ -88,6 +95,7 @@ class Policy:
     ) -> Exchange:
         """`deferred` tools may be called too, though the prompt does not list them."""
         sampler = self._sampler
+        messages, images = await self._admitted(messages)
         asked, offered, prompt_ids = self._prompt(messages, tools, deferred=deferred)
         window = sampler.engine.context_length
         if len(prompt_ids) >= window:
@@ -102,6 +110,7 @@ class Policy:
             seed=derive_seed(self._seed, self._begun),
             top_logprobs=sampler.top_logprobs,
             stop_when=stop_strings.reached if stop_strings else None,
+            images=images,
         )
         with awaiting("a reply from the engine"):
             call = await sampler.engine.generate(request)
@@ -109,10 +118,31 @@ class Policy:
         cut = stop_strings.cut(call, callable_tools) if stop_strings else None
         call, reply, stop_string = cut or (call, sampler.chat.parse(call, callable_tools), None)
         side_call = self._train_calls.is_side_call(asked, offered)
-        call.trained = train and not side_call
+        call.trained, call.images = train and not side_call, images
         exchange = Exchange(asked, offered, reply, call, side_call, stop_string)
         self._history.add(exchange, list(deferred))
         return exchange
+
+    async def _admitted(self, messages: Sequence[Message]) -> tuple[Sequence[Message], dict[str, Image]]:
+        """With every image as a reference that carries it, and those images by hash."""
+        messages = [
+            each | {"content": "\n".join(each["content"])} if _is_strings(each) else each for each in messages
+        ]
+        contents = (each.get("content") for each in messages)
+        async with self._in_order:
+            if not any(isinstance(each, list) and any(map(is_image_part, each)) for each in contents):
+                return messages, {}
+            with awaiting("the reading of images"):
+                messages = await asyncio.to_thread(normalized_messages, messages)
+                images = list(map(image_of, references_in([each.get("content") for each in messages])))
+                await self._prepare(images)
+        return messages, {image.sha256: image for image in images}
+
+    async def _prepare(self, images: list[Image]) -> None:
+        tokens, window = 0, self._sampler.engine.context_length
+        for count, image in enumerate(images, 1):
+            if (tokens := tokens + await self._sampler.chat.images.prepare(image)) >= window:
+                raise PromptTooLong(tokens * len(images) // count, window, exact=False)
 
     def _prompt(
         self,
@@ -137,6 +167,13 @@ class Policy:
         elif earlier and (following := chat.ids_after(earlier.call, len(earlier.asked), asked, offered)):
             return asked, offered, earlier.call.ids + following
         return asked, offered, chat.render(asked, offered)
+
+
+def _is_strings(message: Message) -> bool:
+    """As `[*images, text]` is where there are no images. Templates would drop it, or print it as a list."""
+    return isinstance(content := message.get("content"), list) and all(
+        isinstance(each, str) for each in content
+    )
 
 
 # These are functions so that `Policy` shows the authors of providers nothing but `chat`.
@@ -167,6 +204,12 @@ def sampler_of(policy: Policy) -> Sampler:
 
 def prompt_length(policy: Policy, messages: list[Message], tools: Tools) -> int:
     _, _, prompt_ids = policy._prompt(messages, tools)
+    return len(prompt_ids)
+
+
+async def count_prompt_tokens(policy: Policy, messages: list[Message], tools: Tools) -> int:
+    admitted, _ = await policy._admitted(messages)
+    _, _, prompt_ids = policy._prompt(admitted, tools)
     return len(prompt_ids)
 
 

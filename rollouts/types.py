@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-if TYPE_CHECKING:
-    from rollouts.images import Image
+from rollouts.images.image import Image
 
 Row: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
@@ -100,7 +99,7 @@ class Call:
     """The turn's own, over all components."""
     advantage: float | None = None
     """Under `credit: turn`. Otherwise it is the rollout's."""
-    images: Mapping[str, "Image"] = field(default_factory=dict, repr=False)
+    images: Mapping[str, Image] = field(default_factory=dict, repr=False)
     """By hash, all that the prompt shows, its parent's too. `image_tokens.py` says how their ids are made."""
 
     @property

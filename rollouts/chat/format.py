@@ -10,11 +10,13 @@ from rollouts.chat.call_forms import call_form
 from rollouts.chat.call_ids import with_call_ids
 from rollouts.chat.encoder import Encoder
 from rollouts.chat.fallback import Fallbacks
+from rollouts.chat.images import MARK, ImageFormat, Processor, blind, with_marks
 from rollouts.chat.pieces import pieces_of
 from rollouts.chat.reasoning import THINK, reasoning_form
 from rollouts.chat.template import FOLLOW_UP, Template, squeezed
 from rollouts.chat.tool_calls import Tools
 from rollouts.chat.turn_ends import TurnEnds
+from rollouts.image_tokens import plain_ids
 from rollouts.types import Call, Message, Reply, ToolCall
 
 _OPENING_TOKENS = 32
@@ -29,10 +31,12 @@ class ChatFormat:
         template: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         tool_call_format: str = "auto",
+        processor: Processor | None = None,
     ) -> None:
         """`template` takes the place of the tokenizer's. The tokens that end its turns are added to `stop_ids`."""
         self._tokenizer = tokenizer
         self.template = Template(tokenizer, template, template_kwargs or {})
+        self._images = ImageFormat(processor, self.template) if processor else None
         self._form, spelling, after_call = call_form(
             self.template, tokenizer, generic=tool_call_format == "generic"
         )
@@ -41,9 +45,20 @@ class ChatFormat:
         declared = {*stop_ids, tokenizer.eos_token_id} - {None}
         self._ends = TurnEnds.of(self.template, tokenizer, declared, after_call)
         self.stop_ids = self._ends.ids | declared
-        self.encode = Encoder(tokenizer, self.stop_ids)
+        self._encoder = Encoder(tokenizer, self.stop_ids)
         stop_texts = (re.escape(text) for token in self.stop_ids if (text := self.decode([token])))
         self.stop_text = re.compile("|".join(stop_texts) or "(?!)")
+
+    @property
+    def takes_images(self) -> bool:
+        return self._images is not None
+
+    @property
+    def images(self) -> ImageFormat:
+        """Raises `TemplateRefusal` for a model that cannot be shown any."""
+        if self._images is None:
+            raise blind(self._tokenizer.name_or_path)
+        return self._images
 
     def warnings(self) -> list[tuple[str, str]]:
         """What is probably not as the user meant it, each with what to do."""
@@ -63,6 +78,11 @@ class ChatFormat:
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
         return self.encode(self.text(messages, tools))
+
+    def encode(self, text: str) -> list[int]:
+        if MARK not in text:
+            return self._encoder(text)
+        return self.images.identified(text, self._encoder(self.images.expanded(text)))
 
     def ids_after(
         self, call: Call, reply_index: int, messages: list[Message], tools: Tools
@@ -107,6 +127,7 @@ class ChatFormat:
         while not rest.startswith(kept := self.decode(ids[:count])):  # It ends within a character.
             count -= 1
         added, last = ids[:count] + self.encode(rest[len(kept) :]), call.prompt_ids[-1:]
+        rest = self.images.expanded(rest) if MARK in rest else rest
         # Some tokenizers put a space before whatever they encode.
         is_faithful = rest and self.decode(last + added) == self.decode(last) + rest
         return call.prompt_ids + added if is_faithful else None
@@ -146,6 +167,7 @@ class ChatFormat:
         return not self.reasoning and THINK.begins("", self.decode(call.prompt_ids[-_OPENING_TOKENS:]))
 
     def decode(self, ids: list[int]) -> str:
+        ids = plain_ids(ids) if min(ids, default=0) < 0 else ids
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         return text
 
@@ -164,7 +186,10 @@ class ChatFormat:
         return self.decode(self.reply_ids(call))
 
     def text(self, messages: list[Message], tools: Tools, *, prompts: bool = True) -> str:
+        """An image is a mark in it, which `encode` expands."""
         paired = with_call_ids(messages) if self._form.needs_ids else messages
+        if marked := with_marks(paired):
+            return self.images.apply(*self.fallbacks.apply(marked, tools), prompts=prompts)
         return self.template.apply(*self.fallbacks.apply(paired, tools), prompts=prompts)
 
     def _text_after(self, asked: list[Message], added: list[Message], tools: Tools) -> str:

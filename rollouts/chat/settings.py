@@ -1,4 +1,4 @@
-"""What a user may give as a chat template and as its variables. Checking them evaluates nothing."""
+"""What a user may give as a chat template, its variables and a processor's options. Checking them evaluates nothing."""
 
 import json
 import re
@@ -40,6 +40,10 @@ def _are_variables(kwargs: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"'{name}' belongs to apply_chat_template itself, so it cannot be set here.")
         if not (name.isascii() and name.isidentifier()):
             raise ValueError(f"'{name}' cannot be the name of a variable in a template.")
+    return kwargs
+
+
+def _is_json(kwargs: dict[str, Any]) -> dict[str, Any]:
     try:
         read_json(text := json.dumps(kwargs))
     except (TypeError, ValueError, RecursionError) as error:
@@ -56,4 +60,5 @@ ChatTemplate = Annotated[
     Field(max_length=MAX_CHAT_TEMPLATE_CHARACTERS, pattern=r"^[^\x00]*$"),
     AfterValidator(_is_chat_template),
 ]
-TemplateKwargs = Annotated[dict[str, Any], AfterValidator(_are_variables)]
+TemplateKwargs = Annotated[dict[str, Any], AfterValidator(_are_variables), AfterValidator(_is_json)]
+ProcessorKwargs = Annotated[dict[str, Any], AfterValidator(_is_json)]

@@ -37,6 +37,11 @@ class Template:
             )
         self._tokenizer, self._text, self.kwargs = tokenizer, text, dict(kwargs)
         self.source = text or _as_one(tokenizer.chat_template)
+        self.needs_parts = False
+        """Whether it drops content that is a string, as some of vision-language models do."""
+        if "Go." not in self.probe(QUESTION):
+            self.needs_parts = True
+            self.needs_parts = "Go." in self.probe(QUESTION)
 
     def unread_kwargs(self) -> list[str]:
         code = re.sub(r"\{#.*?(#\}|\Z)", "", self.source, flags=re.DOTALL)
@@ -45,7 +50,7 @@ class Template:
     def apply(self, messages: list[Message], tools: Tools, *, prompts: bool = True) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages,
+                list(map(_in_parts, messages)) if self.needs_parts else messages,
                 tools=tools or None,
                 chat_template=self._text,
                 add_generation_prompt=prompts,
@@ -65,6 +70,12 @@ class Template:
             return squeezed(self.apply(list(messages), tools or [], prompts=prompts))
         except TemplateRefusal:
             return ""
+
+
+def _in_parts(message: Message) -> Message:
+    if isinstance(content := message.get("content") or "", str):
+        return message | {"content": [{"type": "text", "text": content}]}
+    return message
 
 
 def squeezed(text: str) -> str:

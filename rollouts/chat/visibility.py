@@ -5,6 +5,7 @@ import re
 from weakref import WeakKeyDictionary
 
 from rollouts.chat.format import ChatFormat
+from rollouts.chat.images import has_images
 from rollouts.chat.template import ANSWER, FOLLOW_UP, QUESTION, TemplateRefusal, squeezed
 from rollouts.chat.tool_calls import Tools
 from rollouts.types import Message
@@ -24,6 +25,9 @@ def check_shown(chat: ChatFormat, messages: list[Message], tools: Tools, start: 
     marked = [
         {**each, "content": marks[place]} if place in marks else each for place, each in enumerate(messages)
     ]
+    if any(map(has_images, messages)):
+        chat.text(messages, tools)  # It refuses to drop an image.
+        marked = [{**each, "content": "Seen."} if has_images(each) else each for each in marked]
     prompt = chat.decode(chat.render(marked, tools))
     for place, mark in marks.items():
         if (count := prompt.count(mark)) != 1:

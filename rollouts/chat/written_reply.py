@@ -3,6 +3,7 @@
 import os
 
 from rollouts.chat.format import ChatFormat
+from rollouts.chat.images import has_images
 from rollouts.chat.reasoning import THINK
 from rollouts.chat.template import ANSWER, FOLLOW_UP, RESULT, TemplateRefusal, squeezed
 from rollouts.chat.tool_calls import Tools
@@ -13,6 +14,8 @@ _MARK = "Marked0x"
 
 def reply_ids(chat: ChatFormat, asked: list[Message], reply: Message, tools: Tools) -> list[int]:
     """From the end of the prompt up to the end-of-turn token, and nothing after it."""
+    if has_images(reply):
+        raise TemplateRefusal("A reply holds an image, and the model can learn to write only text.")
     # Only what follows the last message is compared: a reply may change how a template writes those before it.
     marked = [*asked[:-1], {**asked[-1], "content": _MARK}]
 

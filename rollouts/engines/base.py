@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from pydantic import Field
 
+from rollouts.images.image import Image
 from rollouts.schema import Settings
 from rollouts.types import Call
-
-if TYPE_CHECKING:
-    from rollouts.images import Image
 
 
 class Sampling(Settings):
@@ -36,7 +34,7 @@ class Request:
     """How many of the likeliest tokens to record at each position."""
     stop_when: Callable[[list[int]], bool] | None = None
     """Takes the output after each token, on any thread. Once it is true, the caller wants no more tokens."""
-    images: Mapping[str, "Image"] = field(default_factory=dict, repr=False)
+    images: Mapping[str, Image] = field(default_factory=dict, repr=False)
     """By hash, those whose tokens are in the prompt."""
 
     def ends_with(self, output_ids: list[int]) -> bool:

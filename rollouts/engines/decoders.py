@@ -17,6 +17,7 @@ from rollouts.engines.prefix_cache import ROOT, PrefixCache
 from rollouts.modeling.attention import Path
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.limits import PREFILL_TOKENS
+from rollouts.modeling.vision import NO_IMAGES, PromptImages
 from rollouts.types import Call
 
 
@@ -26,6 +27,7 @@ class Generation:
     call: Call
     random: random.Random
     delivery: asyncio.Future[Call]
+    shown: PromptImages = NO_IMAGES
     slots: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
 
     @property
@@ -57,6 +59,7 @@ class TreeDecoder:
     def _begin_pass(self) -> None:
         self._tokens: list[int] = []
         self._paths: list[Path] = []
+        self._shown: list[PromptImages] = []
         self._places: dict[int, int] = {}
         self._last_slots: list[int] = []
         self._junctions: list[int] = []
@@ -84,6 +87,7 @@ class TreeDecoder:
             self._places.update({each: place for place, each in enumerate(added[-fresh:], len(self._tokens))})
             self._tokens += unseen[-fresh:]
             self._paths.append(Path(generation.slots, len(generation.slots) - fresh))
+            self._shown.append(generation.shown)
 
     def _back_to_a_state(self, slots: list[int], fresh: int) -> int:
         """How many nodes to compute, since not every cached one has a state. The one at which they part gets one."""
@@ -103,7 +107,7 @@ class TreeDecoder:
     def forward(self) -> tuple[Tensor, list[int]]:
         places, rows = np.unique([self._places[slot] for slot in self._last_slots], return_inverse=True)
         self._cache.states.wanted = [*self._junctions, *self._last_slots]
-        hidden = self._model.hidden(self._tokens, self._paths, self._cache)[places.tolist()]
+        hidden = self._model.hidden(self._tokens, self._paths, self._cache, self._shown)[places.tolist()]
         self._cache.states.settle(self._last_slots if self._model.is_recurrent else [])
         self._begin_pass()
         return hidden, rows.tolist()

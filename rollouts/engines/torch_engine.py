@@ -19,6 +19,7 @@ from rollouts.modeling.device import on_device
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.limits import PACK_FROM_TOKENS
 from rollouts.modeling.linear import PackedWeights
+from rollouts.modeling.vision import PromptImages
 from rollouts.types import Call
 
 GATHER_SECONDS = 0.002
@@ -42,9 +43,12 @@ class TorchEngine:
     async def generate(self, request: Request) -> Call:
         if self._failure:
             raise self._failure
+        if request.images:
+            self._model.encoder()  # A refusal within a pass would end every other call too.
+        shown = PromptImages.of(request.prompt_ids, request.images)
         delivery = asyncio.get_running_loop().create_future()
         call = Call(request.prompt_ids, [], [], [])
-        self._waiting.append(Generation(request, call, random.Random(request.seed), delivery))
+        self._waiting.append(Generation(request, call, random.Random(request.seed), delivery, shown))
         if self._passes is None or self._passes.done():
             self._passes = asyncio.create_task(self._run())
         return await delivery

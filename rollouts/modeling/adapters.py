@@ -84,8 +84,19 @@ def trained_on(folder: Path) -> BaseWeights:
     return found
 
 
-def lora_targets(module: Any, model_name: str, wanted: list[str] | None = None) -> list[str]:
-    """Layers by their full names, never a vision tower's. By default the linear ones, which stacked experts are not."""
+def lora_targets(
+    module: Any, model_name: str, wanted: list[str] | None = None, *, vision: bool = False
+) -> list[str]:
+    """Layers by their full names: by default the linear ones, which stacked experts are not.
+
+    `vision` adds every linear layer of the vision encoder. Otherwise it has none.
+    """
+    if vision:
+        text = {*body_of(module).modules(), *module.get_output_embeddings().modules()}
+        tower = [
+            name for name, each in module.named_modules() if each not in text and isinstance(each, nn.Linear)
+        ]
+        return lora_targets(module, model_name, wanted) + tower
     head, table = module.get_output_embeddings(), module.get_input_embeddings()
     roots = [body_of(module), head] if wanted else layers_of(module) or [body_of(module)]
     inside = {each for root in roots for each in root.modules()}

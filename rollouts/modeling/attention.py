@@ -54,10 +54,19 @@ class TreeAttention:
     """The tiles of one forward pass. Without a cache, a node's slot is its place in the row."""
 
     def __init__(
-        self, paths: Sequence[Path], device: torch.device, cache: KeyValueStore | None = None
+        self,
+        paths: Sequence[Path],
+        device: torch.device,
+        cache: KeyValueStore | None = None,
+        ahead: NDArray[np.int64] | None = None,
     ) -> None:
+        """`ahead` says how many of the nodes after it each node also sees, as those of an image do in Gemma 3."""
         self._device, self._cache = device, cache
-        self._tiles = [_tile(pieces) for pieces in _cut(paths, *TILE_LIMITS[device.type])]
+        self._tiles = [_tile(pieces) for pieces in _cut(paths, *TILE_LIMITS[device.type], ahead)]
+        if ahead is not None:
+            ends = np.cumsum([len(tile.distance) for tile in self._tiles])
+            for tile, reach in zip(self._tiles, np.split(ahead, ends[:-1]), strict=True):
+                tile.distance[(tile.distance < 0) & (tile.distance >= -reach[:, None])] = 0
         self._read = self._tensor([tile.slots for tile in self._tiles])
         self._written = self._tensor([path.slots[path.fresh :] for path in paths])
         self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
@@ -142,9 +151,11 @@ def _additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
     return padded[:, :width].masked_fill_(seen, 0)
 
 
-def _cut(paths: Sequence[Path], max_paths: int, max_nodes: int) -> Iterator[list[Path]]:
+def _cut(
+    paths: Sequence[Path], max_paths: int, max_nodes: int, ahead: NDArray[np.int64] | None = None
+) -> Iterator[list[Path]]:
     pieces: list[Path] = []
-    nodes = 0
+    nodes = done = 0
     for slots, start in paths:
         while start < len(slots):
             # Deep tiles are larger, so that copies of ancestors stay a small multiple of the tree.
@@ -153,8 +164,10 @@ def _cut(paths: Sequence[Path], max_paths: int, max_nodes: int) -> Iterator[list
                 yield pieces
                 pieces, nodes = [], 0
             end = min(len(slots), start + limit - nodes)
+            if ahead is not None:  # Nodes that see each other stay in one piece.
+                end += int(ahead[done + end - start - 1])
             pieces.append(Path(slots[:end], start))
-            nodes, start = nodes + end - start, end
+            nodes, done, start = nodes + end - start, done + end - start, end
     yield pieces
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollouts.chat.images import blind
+from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import CoppiceError
 from rollouts.modeling.architecture import body_of, context_length, layers_of, long_rope_from
 from rollouts.modeling.attention import Path, leaves
@@ -16,6 +18,7 @@ from rollouts.modeling.fused import fuse_layers
 from rollouts.modeling.linear import use_fast_linear
 from rollouts.modeling.narrow import widen_on_use
 from rollouts.modeling.tree import IMPLEMENTATION, AttentionShape, Cache, Tree, route_recurrences
+from rollouts.modeling.vision import PromptImages, VisionEncoder
 
 TREE_LAYERS = {"full_attention", "sliding_attention", "conv", "linear_attention"}
 TRUNK, BRANCH = [5, 9, 14, 7, 11, 20], [13, 6, 17]
@@ -44,6 +47,7 @@ class LanguageModel:
         self.version = 0
         """How many steps these weights have had. It changes on the device thread, together with them."""
         self.bfloat16 = bfloat16
+        self.vision: VisionEncoder | None = None
         self.why_no_trees: str | None = "it has not been checked"
         self.is_recurrent = self.takes_padding = False
         self._attention: set[AttentionShape] = set()
@@ -59,15 +63,44 @@ class LanguageModel:
         return len(self.module.get_output_embeddings().weight)
 
     @property
+    def trains_vision(self) -> bool:
+        return bool(self.vision and self.vision.is_trained)
+
+    @property
     def layers(self) -> list[Any]:
         return layers_of(self.module)
 
-    def hidden(self, tokens: Sequence[int], paths: Sequence[Path], cache: Cache | None = None) -> Tensor:
-        """[nodes, width] for the fresh nodes of `paths`."""
+    def hidden(
+        self,
+        tokens: Sequence[int],
+        paths: Sequence[Path],
+        cache: Cache | None = None,
+        shown: Sequence[PromptImages] = (),
+    ) -> Tensor:
+        """[nodes, width] for the fresh nodes of `paths`. `shown` has each path's images."""
+        flex = cache is None and len(tokens) > MIN_NODES and self._takes_flex()
+        if any(each.spans for each in shown):
+            table, version = self.module.get_input_embeddings(), self.version if cache else None
+            with self.autocast():
+                inputs = self.encoder().inputs(table, tokens, paths, shown, version)
+                tree = Tree(paths, self.device, cache, flex=flex, ahead=inputs.ahead)
+                positions = tree.positions[None] if inputs.positions is None else inputs.positions
+                output = self.body(**inputs.for_body, position_ids=positions, tree=tree, use_cache=False)
+            hidden: Tensor = output.last_hidden_state[0]
+            return hidden
         if self.why_no_trees:
             return self._as_rows(tokens, paths)
-        flex = cache is None and len(tokens) > MIN_NODES and self._takes_flex()
         return self._as_tree(tokens, Tree(paths, self.device, cache, flex=flex))
+
+    def encoder(self) -> VisionEncoder:
+        """Raises `TemplateRefusal` if the model cannot be shown images."""
+        if self.vision is None:
+            raise blind(self.name)
+        if self.why_no_trees:
+            raise TemplateRefusal(
+                f"Images need a prefix tree, and model '{self.name}' takes none: {self.why_no_trees}."
+            )
+        return self.vision
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self.autocast():

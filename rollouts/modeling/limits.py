@@ -11,3 +11,5 @@ PACK_FROM_TOKENS = 16
 """Shorter calls would not repay the packing of each version's weights."""
 INITIAL_SLOTS = 1024
 SPARE_STATES = 8
+IMAGE_CACHE_BYTES = 2**31
+"""Of host memory, for the features of images that a vision encoder has seen."""

@@ -130,6 +130,16 @@ class PackedWeights:
 _packed: ContextVar[PackedWeights | None] = ContextVar("packed", default=None)
 
 
+@contextmanager
+def without_packing() -> Iterator[None]:
+    """For layers that a decoding pass seldom runs, whose copies would only take memory."""
+    token = _packed.set(None)
+    try:
+        yield
+    finally:
+        _packed.reset(token)
+
+
 class FastLinear(nn.Linear):
     frozen_update: tuple[Tensor, Tensor] | None = None
     """The two factors of an adapter that is part of the model. Added to narrow weights, it would round away."""

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, FineGrainedFP8Config, GenerationConfig, 
 from transformers.utils import logging
 
 from rollouts.chat.format import ChatFormat
+from rollouts.chat.images import blind
 from rollouts.errors import CoppiceError
 from rollouts.modeling.adapters import (
     adapter_base,
@@ -32,6 +33,7 @@ from rollouts.modeling.architecture import (
 from rollouts.modeling.files import Report, hub_revision, model_folder
 from rollouts.modeling.narrow import NARROWEST_FIRST, BaseWeights
 from rollouts.modeling.placement import Shard, placing
+from rollouts.modeling.processor import VISION_FAMILIES, ImageProcessor
 from rollouts.modeling.trust import is_trusted
 
 logging.disable_progress_bar()
@@ -113,14 +115,29 @@ def load_tokenizer(folder: Path, name: str) -> Any:
     return tokenizer
 
 
+def load_processor(folder: Path, name: str, kwargs: Mapping[str, Any] | None = None) -> ImageProcessor | None:
+    """None for a model that cannot be shown images."""
+    config = read_config(folder := original_base(folder, weights=False), name)
+    return (
+        ImageProcessor(folder, name, config, kwargs or {}) if config.model_type in VISION_FAMILIES else None
+    )
+
+
 def chat_format(
     folder: Path,
     name: str,
     template: str | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     tool_call_format: str = "auto",
+    processor_kwargs: Mapping[str, Any] | None = None,
 ) -> ChatFormat:
-    tokenizer = load_tokenizer(folder, name)
+    tokenizer, processor = load_tokenizer(folder, name), load_processor(folder, name, processor_kwargs)
+    if processor_kwargs:
+        if not processor:
+            raise CoppiceError(f"processor_kwargs: {blind(name)}")
+        processor.check_kwargs()
+    if processor and not tokenizer.chat_template:
+        tokenizer.chat_template = processor.template
     folder = original_base(folder, weights=False)
     has_own = (folder / "generation_config.json").exists()
     stop_ids = (
@@ -132,6 +149,7 @@ def chat_format(
         template,
         template_kwargs,
         tool_call_format,
+        processor,
     )
 
 

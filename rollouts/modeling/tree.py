@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import ACT2FN
@@ -37,8 +38,15 @@ class AttentionShape(NamedTuple):
 
 class Tree:
     def __init__(
-        self, paths: Sequence[Path], device: torch.device, cache: Cache | None = None, *, flex: bool = False
+        self,
+        paths: Sequence[Path],
+        device: torch.device,
+        cache: Cache | None = None,
+        *,
+        flex: bool = False,
+        ahead: NDArray[np.int64] | None = None,
     ) -> None:
+        self._ahead = ahead
         self._paths, self._device, self._cache, self._flex = paths, device, cache, flex
         depths = np.concatenate([np.arange(path.fresh, len(path.slots)) for path in paths])
         self.positions = torch.from_numpy(depths).to(device)
@@ -50,8 +58,8 @@ class Tree:
     def attention(self) -> Any:
         return (
             FlexTree(self._paths, self._device)
-            if self._flex
-            else TreeAttention(self._paths, self._device, self._cache)
+            if self._flex and self._ahead is None
+            else TreeAttention(self._paths, self._device, self._cache, self._ahead)
         )
 
     @functools.cached_property

@@ -101,6 +101,7 @@ async def test_metrics_are_those_documented_and_add_up(tiny_model, tmp_path):
         "kl",
         "collectors",
         "groups_lost",
+        "images_encoded",
     ]
     assert sum(metrics["phase_seconds"].values()) == pytest.approx(metrics["step_seconds"])
     assert metrics["components"] == {"python": pytest.approx(metrics["reward_mean"])}

@@ -56,14 +56,17 @@ _SAMPLING = [
 CHANGEABLE = dict.fromkeys(_UPDATES, Effect.UPDATES) | dict.fromkeys(_SAMPLING, Effect.SAMPLING)
 
 _PROMPTED = "Its checkpoints are evaluated, served and exported with the prompts that they were trained on."
+_TRAINED = "It decides which weights are trained, and the optimizer's state is of those."
 _ORDER = "It decides the order of tasks, so the run would lose its place in the data."
 _MOMENTS = "The optimizer's saved moments were gathered with the present value."
 _WHOLE = "Training needs the whole distribution."
 FIXED = {
     "model": "The run's weights, optimizer and KL reference all come from it.",
     "base_weights": "The adapter, the KL reference and the teacher would rest on other values.",
-    "lora": "It decides which weights are trained, and the optimizer's state is of those.",
-    **dict.fromkeys(("chat_template", "chat_template_kwargs", "tool_call_format"), _PROMPTED),
+    **dict.fromkeys(("lora", "train_vision_encoder"), _TRAINED),
+    **dict.fromkeys(
+        ("chat_template", "chat_template_kwargs", "processor_kwargs", "tool_call_format"), _PROMPTED
+    ),
     **dict.fromkeys(("seed", "shuffle"), _ORDER),
     **dict.fromkeys(_each("optimizer", "name beta1 beta2"), _MOMENTS),
     **dict.fromkeys(_each("sampling", "top_p top_k"), _WHOLE),

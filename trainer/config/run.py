@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollouts.chat.settings import ChatTemplate, TemplateKwargs
+from rollouts.chat.settings import ChatTemplate, ProcessorKwargs, TemplateKwargs
 from rollouts.engines.base import Sampling
 from rollouts.engines.config import EngineConfig
 from rollouts.errors import InvalidInput
@@ -36,6 +36,8 @@ class ModelSettings(Settings):
     """Jinja, in place of the model's own chat template. A base model needs one."""
     chat_template_kwargs: TemplateKwargs = {}
     """Variables for the chat template, such as `{"enable_thinking": false}` or `{"reasoning_effort": "low"}`."""
+    processor_kwargs: ProcessorKwargs = {}
+    """Options for a vision-language model's image processor, such as `{"do_image_splitting": false}`."""
     tool_call_format: Literal["auto", "generic"] = "auto"
     """`auto` is the model's own. `generic` keeps only Qwen's and Llama's, and asks others for `<tool_call>` JSON."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -103,6 +105,8 @@ class RunConfig(ModelSettings):
     """Save VRAM by keeping activations in host memory. Needs CUDA."""
     lora: LoraConfig | None = None
     """Null is full fine-tuning."""
+    train_vision_encoder: bool = False
+    """Also train the vision tower and projector, or with `lora` adapt them. Frozen, they encode each image once."""
     placement: Literal["colocated", "separate"] = "colocated"
     """`colocated` collects rollouts in the training process. `separate` uses `collectors` jobs on any workers."""
     collectors: int = Field(1, ge=1, le=256)

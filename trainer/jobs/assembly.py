@@ -51,6 +51,7 @@ async def load_chat(folder: Path, config: ModelSettings) -> ChatFormat:
         config.chat_template,
         config.chat_template_kwargs,
         config.tool_call_format,
+        config.processor_kwargs,
     )
 
 

@@ -34,6 +34,8 @@ def write(
             gathered = {name: trained[name] for name, each in state.items() if is_sharded(each)}
             module.save_pretrained(partial, state_dict=state | gathered)
         models.tokenizer.save_pretrained(partial)
+        if models.policy.vision:
+            models.policy.vision.processor.copy_files(partial)
         with (partial / OPTIMIZER_FILE).open(
             "wb"
         ) as file:  # Given a path, torch never says why a write failed.

@@ -76,6 +76,6 @@ def _misfit(config: RunConfig, lora: LoraConfig, folder: Path) -> str | None:
     module = skeleton(read_config(original_base(folder, weights=False), config.model))
     with safe_open(folder / WEIGHTS_FILE, "pt") as tensors:
         layers = {key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in tensors.keys()}  # noqa: SIM118
-    wanted = set(lora_targets(module, config.model, lora.target_modules))
+    wanted = set(lora_targets(module, config.model, lora.target_modules, vision=config.train_vision_encoder))
     is_alike = is_plain_lora(folder) and {own_name(module, each) for each in layers} == wanted
     return None if is_alike else "lora.target_modules"

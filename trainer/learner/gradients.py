@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from rollouts.modeling.attention import Path
+from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.limits import LOGITS_PER_CHUNK
+from rollouts.modeling.vision import PromptImages
 from trainer.algorithm.batch import Sample
 from trainer.algorithm.loss_inputs import Chunk, LossInputs
 from trainer.algorithm.losses import Tokens, reference_kl, token_losses
@@ -24,6 +26,11 @@ from trainer.learner.offloading import offloaded_activations
 
 IDLE = Pack([5, 9], [Path(np.arange(2), 0)])
 """Takes the place of a pack where a sharded rank has none: the others need its part of each layer."""
+
+
+def _hidden(model: LanguageModel, pack: Pack) -> Tensor:
+    shown = [PromptImages.of(each.call.prompt_ids, each.call.images) for each in pack.samples]
+    return model.hidden(pack.tokens, pack.paths, shown=shown)
 
 
 class StepGradients:
@@ -62,7 +69,7 @@ class StepGradients:
             self._policy.hidden(pack.tokens, pack.paths)
             return
         terms = LossInputs(pack, self._policy.device, self._dtype)
-        self._add_log_ratios(terms, self._policy.hidden(pack.tokens, pack.paths)[terms.nodes], split=True)
+        self._add_log_ratios(terms, _hidden(self._policy, pack)[terms.nodes], split=True)
 
     def accumulate(self, pack: Pack) -> None:
         if pack is IDLE:
@@ -72,9 +79,9 @@ class StepGradients:
         reference = self._reference_logprobs(pack, terms)
         with torch.no_grad():
             teacher = self._models.teacher
-            teacher_hidden = teacher.hidden(pack.tokens, pack.paths)[terms.nodes] if teacher else None
+            teacher_hidden = _hidden(teacher, pack)[terms.nodes] if teacher else None
         with offloaded_activations() if self._config.offload_activations else nullcontext():
-            hidden = self._policy.hidden(pack.tokens, pack.paths)[terms.nodes]
+            hidden = _hidden(self._policy, pack)[terms.nodes]
         if self._by_rollout:
             self._add_log_ratios(terms, hidden, split=False)
         gradients = []
@@ -152,5 +159,5 @@ class StepGradients:
         if not self._config.loss.kl_beta:
             return [None] * len(chunks)
         with self._models.reference() as model:
-            hidden = model.hidden(pack.tokens, pack.paths)[terms.nodes]
+            hidden = _hidden(model, pack)[terms.nodes]
             return [self._tokens(chunk, model.logits(hidden[chunk.nodes])).logprobs for chunk in chunks]

@@ -38,6 +38,7 @@ class Learner:
         self.parameters, self.optimizer = list(worker.parameters.values()), worker.optimizer
         self.token_budget = config.token_budget
         """Halved for the rest of the run whenever memory runs out."""
+        self._encoded = 0
         self._flops = FlopCounter(worker.models.policy)
 
     @property
@@ -48,8 +49,12 @@ class Learner:
         """Leaves the step's gradients on the parameters. Sampling gets a turn between packs."""
         if not samples:
             return {"loss": 0.0}
+        distinct = {image for each in samples for image in each.call.images.values()}
+        images = [image.url if self._coordinator else image for image in distinct]
         while True:
-            await self._everywhere(self._worker.begin, [plain(each) for each in samples], self.token_budget)
+            await self._everywhere(
+                self._worker.begin, [plain(each) for each in samples], self.token_budget, images
+            )
             if any(self._worker.packs["measure"]):
                 await self._passes("measure")
                 await self._everywhere(self._worker.sum_log_ratios)
@@ -77,7 +82,13 @@ class Learner:
                 update, return_exceptions=True
             )  # A checkpoint may follow, and must not tear.
             raise
-        return {"grad_norm": norm, "learning_rate": learning_rate}
+        return {"grad_norm": norm, "learning_rate": learning_rate, "images_encoded": self._newly_encoded()}
+
+    def _newly_encoded(self) -> int | None:
+        if not (vision := self.models.policy.vision) or not vision.encoded:
+            return None
+        before, self._encoded = self._encoded, vision.encoded
+        return self._encoded - before
 
     async def canary(self) -> list[float]:
         """The logprobs of `CANARY_IDS[1:]`, in float32 at temperature 1."""

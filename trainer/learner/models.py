@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollouts.chat.images import blind
 from rollouts.engines.checksum import checksum_of
 from rollouts.errors import CoppiceError
 from rollouts.modeling.adapters import (
@@ -24,9 +26,10 @@ from rollouts.modeling.device import prefers_bfloat16
 from rollouts.modeling.files import Report, hub_revision
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.linear import use_fast_linear
-from rollouts.modeling.loading import load_module, load_tokenizer, trainable_folder
+from rollouts.modeling.loading import load_module, load_processor, load_tokenizer, trainable_folder
 from rollouts.modeling.narrow import BaseWeights, bitsandbytes
 from rollouts.modeling.placement import Shard
+from rollouts.modeling.vision import VisionEncoder
 from trainer.config import RunConfig
 from trainer.config.run import ModelSettings
 from trainer.config.sections import LoraConfig
@@ -98,7 +101,11 @@ def load_frozen(
         folder, name, "cpu" if shard else device, base_weights or base_weights_of(config, device), shard
     )
     bfloat16 = prefers_bfloat16(device) if config.precision == "auto" else config.precision == "bfloat16"
-    return LanguageModel(module.requires_grad_(False), name, bfloat16=bfloat16, checked=not shard)
+    model = LanguageModel(module.requires_grad_(False), name, bfloat16=bfloat16, checked=not shard)
+    if processor := load_processor(folder, name, config.processor_kwargs):
+        is_trained = isinstance(config, RunConfig) and config.train_vision_encoder
+        model.vision = VisionEncoder(module, processor, name, is_trained=is_trained)
+    return model
 
 
 def load_models(
@@ -124,6 +131,8 @@ def load_models(
     )
     weights = resume_from if resume_from and not config.lora else base
     policy = load(weights, config.model, base_weights=held if config.lora else "float32")
+    if config.train_vision_encoder and not policy.vision:
+        raise CoppiceError(f"train_vision_encoder: {blind(config.model)}")
     policy.version = manifest.step if manifest else 0
     tokenizer = load_tokenizer(named, config.model)
     models = Models(policy, tokenizer, hub_revision(named), base_weights=held, parent_adapter=parent)
@@ -134,14 +143,20 @@ def load_models(
             attach_reference(models.adapter, parent)
         use_fast_linear(models.adapter.eval())
     else:
+        # A frozen vision encoder gets no gradient, so it has no optimizer state. It is published with the rest.
         policy.module.requires_grad_(True)
         if config.loss.kl_beta:
             models.frozen_copy = load(base, config.model, base_weights=held)
+            if not config.train_vision_encoder:
+                models.frozen_copy.vision = policy.vision
     if name := config.loss.teacher_model:
         folder = trainable_folder(name, report=report)
         if load_tokenizer(folder, name).get_vocab() != models.tokenizer.get_vocab():
             raise CoppiceError(f"loss.teacher: '{name}' has another tokenizer than '{config.model}'.")
         models.teacher = load(folder, name, base_weights=held)
+    for other in models.all[1:]:
+        if other.vision:
+            other.vision.is_trained = False
     if config.gradient_checkpointing:
         _recompute_layers(policy)
     return models
@@ -158,7 +173,9 @@ def _adapted(models: Models, config: LoraConfig, saved: Path | None) -> Any:
             task_type="CAUSAL_LM",
             r=config.rank,
             lora_alpha=config.alpha or 2 * config.rank,
-            target_modules=lora_targets(module, models.policy.name, config.target_modules),
+            target_modules=lora_targets(
+                module, models.policy.name, config.target_modules, vision=models.policy.trains_vision
+            ),
         )
         try:
             adapter = peft.get_peft_model(module, settings)
@@ -179,6 +196,8 @@ def _recompute_layers(model: LanguageModel) -> None:
     # transformers' own switch works only in training mode, which would turn dropout on.
     if not (layers := model.layers):
         raise CoppiceError(f"gradient_checkpointing: model '{model.name}' does not support it.")
+    if model.trains_vision:
+        layers = [each for each in model.module.modules() if isinstance(each, GradientCheckpointingLayer)]
     for layer in layers:
         layer.forward = functools.partial(_recomputed, layer.forward)
 

@@ -1,9 +1,10 @@
 """One rank's part of the learner's work. Its public coroutines are the commands that the leader gives."""
 
+import asyncio
 import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from rollouts.engines.weights import CANARY_IDS
 from rollouts.errors import OutOfMemory
+from rollouts.image_tokens import ImageSpan, from_stored, to_stored
+from rollouts.images.image import Image
 from rollouts.modeling.adapters import own_name
 from rollouts.modeling.device import on_device
 from rollouts.types import Call
@@ -27,7 +30,10 @@ from trainer.learner.models import Models
 from trainer.learner.optimizer import OptimizerState, make_optimizer, restore_state, state_by_name
 from trainer.metrics.flops import peak_flops
 
-PlainSample = tuple[list[int], list[int], list[float], list[list[int]], list[list[float]], int, float, float]
+PlainPrompt = tuple[list[int], list[ImageSpan]]
+PlainSample = tuple[
+    PlainPrompt, list[int], list[float], list[list[int]], list[list[float]], int, float, float
+]
 
 
 class StepReport(TypedDict):
@@ -40,13 +46,16 @@ class StepReport(TypedDict):
 def plain(sample: Sample) -> PlainSample:
     """What the other ranks need of it."""
     call = sample.call
-    tokens = call.prompt_ids, call.output_ids, call.logprobs, call.top_ids, call.top_logprobs
+    prompt = to_stored(call.prompt_ids) if call.images else (call.prompt_ids, [])
+    tokens = prompt, call.output_ids, call.logprobs, call.top_ids, call.top_logprobs
     return *tokens, sample.rollout, sample.advantage, sample.weight
 
 
-def _restored(sample: PlainSample) -> Sample:
-    prompt, output, logprobs, top_ids, top_logprobs, rollout, advantage, weight = sample
-    return Sample(Call(prompt, output, logprobs, [], top_ids, top_logprobs), rollout, advantage, weight)
+def _restored(sample: PlainSample, images: Mapping[str, Image]) -> Sample:
+    (ids, spans), output, logprobs, top_ids, top_logprobs, rollout, advantage, weight = sample
+    call = Call(from_stored(ids, spans) if spans else ids, output, logprobs, [], top_ids, top_logprobs)
+    call.images = {sha256: images[sha256] for *_, sha256 in spans}
+    return Sample(call, rollout, advantage, weight)
 
 
 class RankWorker:
@@ -75,9 +84,16 @@ class RankWorker:
         self.packs: dict[str, list[list[Pack]]] = {}
         """The step's packs for `measure` and for `accumulate`, by rank."""
 
-    async def begin(self, samples: list[PlainSample], budget: int) -> None:
-        """Every rank deals the same packs to all."""
-        hands = self._deal([_restored(each) for each in samples], budget)
+    async def begin(
+        self, samples: list[PlainSample], budget: int, images: Sequence[Image | str] = ()
+    ) -> None:
+        """Every rank deals the same packs to all. Images reach the other ranks as `data:` URLs."""
+        read = [
+            await asyncio.to_thread(Image.from_url, each) if isinstance(each, str) else each
+            for each in images
+        ]
+        by_hash = {image.sha256: image for image in read}
+        hands = self._deal([_restored(each, by_hash) for each in samples], budget)
         self._step = await on_device(self._fresh_step, [pack for hand in hands for pack in hand])
         to_measure = self._deal(self._step.to_measure, budget)
         self.packs = {"measure": to_measure, "accumulate": hands}

@@ -63,6 +63,11 @@ STEP_METRICS = {
     "packing_saved_share": Metric(
         "Saved by packing", "The share of tokens saved by prefix sharing.", "share"
     ),
+    "images_encoded": Metric(
+        "Images encoded",
+        "Passes of the vision encoder in the training process, evaluations included.",
+        "count",
+    ),
     "flops": Metric("Training FLOPs", "The model FLOPs that the learner spent."),
     "flops_dense": Metric("Training FLOPs as dense rows", "The FLOPs without prefix sharing."),
     "mfu": Metric("Model FLOPs utilisation", "MFU: training FLOP/s over the device's peak rate.", "share"),

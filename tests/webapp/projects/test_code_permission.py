@@ -208,6 +208,7 @@ def test_every_setting_of_a_run_that_takes_free_text_has_been_considered():
         ),
         "LoraConfig.target_modules",
         "RunConfig.chat_template_kwargs",
+        "RunConfig.processor_kwargs",
     }
 
 
