@@ -35,7 +35,8 @@ def launch(
     option: str = "key",
     uploading: Uploading = nullcontext,
 ) -> tuple[Json, bool]:
-    """The run, and whether it is new. `body` is that of `POST runs/`, less the environments."""
+    """The run, or with a `grid` the sweep, and whether it is new. `body` lacks only the environments."""
+    route = "sweeps/" if "grid" in body else "runs/"
     headers = {"Idempotency-Key": key or str(uuid.uuid4())}
     if key:
         headers["Idempotency-Fingerprint"] = fingerprint = _fingerprint(body, mix)
@@ -45,6 +46,8 @@ def launch(
                     f"The key '{key}' launched run {used[0]['run']} with other settings, code or data. "
                     f"Give a new {option} to launch this one."
                 )
+            if "grid" in body:
+                return connection.results(route, run=used[0]["run"])[0], False
             return connection.record("run", used[0]["run"]), False
 
     def id_of(each: Definition | int) -> int:
@@ -52,7 +55,7 @@ def launch(
 
     entries = [{"environment": id_of(each), "weight": weight} for each, weight in mix]
     chosen = {"environments": entries} if len(mix) > 1 else {"environment": entries[0]["environment"]}
-    return connection.request("POST", "runs/", json=body | chosen, headers=headers, repeatable=True), True
+    return connection.request("POST", route, json=body | chosen, headers=headers, repeatable=True), True
 
 
 def _fingerprint(body: Json, mix: Mix) -> str:

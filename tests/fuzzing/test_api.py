@@ -59,6 +59,7 @@ BODIES = {
     "hub-imports/": {"repository": "a/b", "config": "c", "split": "train", "revision": "main", "name": "n"},
     "memory-plans/": {**LAUNCH, "prompt_tokens": 64, "gpu_memory_bytes": 2**34},
     "preflights/": LAUNCH,
+    "sweeps/": LAUNCH | {"grid": {"seed": [0, 1]}},
     "prompt-previews/": {"environment": ID, "model": "m", "max_tokens": 8, "context_length": 64},
     "rescores/": {"run": ID, "environment": ID, "first_step": 0, "last_step": 2},
     "reward-trials/": {"environment": ID, "rewards": REWARDS, "answer": "yes", "task": 1},

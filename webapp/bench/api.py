@@ -1,3 +1,4 @@
+from django.db.models import QuerySet
 from django.shortcuts import get_object_or_404
 from django_filters import rest_framework as filters
 from drf_spectacular.utils import extend_schema
@@ -14,7 +15,7 @@ from webapp.api.serializers import validated
 from webapp.bench import serializers
 from webapp.bench.comparison import summary_of
 from webapp.bench.lineage import lineage_of
-from webapp.bench.models import Rescore, RescoredGroup, Trial
+from webapp.bench.models import UNRANKED, Rescore, RescoredGroup, Trial
 from webapp.bench.repair import fork_checkpoint, start_rescore, stop_rescore
 from webapp.bench.trials import start_trial
 from webapp.launching.outline import without_defaults
@@ -67,7 +68,10 @@ class Rescores(mixins.ListModelMixin, Records):
 
 class RescoredGroupFilters(filters.FilterSet):
     step = WholeNumber()
-    change = filters.ChoiceFilter(choices=RescoredGroup.Change.choices)
+    change = filters.ChoiceFilter(choices=RescoredGroup.Change.choices, method="changed")
+
+    def changed(self, groups: QuerySet[RescoredGroup], _: str, change: str) -> QuerySet[RescoredGroup]:
+        return groups.filter(change=change).exclude(UNRANKED)
 
 
 class RescoredGroups(ListWithin):

@@ -38,13 +38,18 @@ def _revision_input(name: str, label: str, played: RunEnvironment) -> Input:
 class BenchForm(SchemaForm):
     """An environment's rewards, and what to try them on."""
 
-    def __init__(self, typed: Mapping[str, Any], environment: Environment) -> None:
+    def __init__(
+        self, typed: Mapping[str, Any], environment: Environment, came_from: str | None = None
+    ) -> None:
         self.environment, self.dataset = environment, dataset_of(environment)
         self.on_stored, self.probes = typed.get("source") == "stored", "probe" in typed
         uses = uses_of(environment).select_related("run")
         asked = uses.filter(run=whole_number(typed.get("run")) or 0)
         self.runs = {str(use.run_id): use.run for use in (*uses[:OFFERED], *asked)}
-        options = [Option(pk, run.name) for pk, run in self.runs.items()]
+        players = Run.objects.filter(environments__revision__environment=environment)
+        self.origin = players.filter(pk=whole_number(came_from) or 0).first()
+        """The run whose page led here."""
+        options = [Option(pk, f"{run.name} (#{pk})") for pk, run in self.runs.items()]
         own = [
             Input(name="task", label="Task", default="0"),
             Input(name="answer", label="Answer", widget="text", default="A reply that a model might give"),

@@ -8,10 +8,17 @@ from webapp.fields import ExactJSONField
 from webapp.jobs.models import Holder, Job, ShortJob
 from webapp.jobs.needs import CONTROL, Need
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
-from webapp.trajectories.models import Group
+from webapp.trajectories.models import Group, Rollout
 
 MAX_GROUPS_ON_CONTROL = 5000
 JUDGED_BY_MODELS = ("judge", "group_judge", "reward_model")
+UNRANKED = models.Q(change="same") & (models.Q(scored_before__lt=2) | models.Q(scored_after__lt=2))
+"""Rescored groups with no two rollouts to put in order, as an evaluation's groups of one."""
+
+
+def has_rollouts() -> models.Exists:
+    """Of a group. `keep_rollouts` deletes them, and leaves the group."""
+    return models.Exists(Rollout.objects.filter(group=models.OuterRef("pk")))
 
 
 class Trial(ShortJob):
@@ -74,7 +81,15 @@ class Rescore(Job):
         return [self.revision.environment.secret_values()]
 
     def stored_groups(self) -> models.QuerySet[Group]:
-        """Those of its steps, and of the evaluations at them."""
+        """Those of its steps, and of the evaluations at them, that still have their rollouts."""
+        return self._groups().filter(has_rollouts())
+
+    def deleted_until(self) -> int | None:
+        """The last of its steps whose rollouts `keep_rollouts` has deleted."""
+        last: int | None = self._groups().filter(~has_rollouts()).aggregate(last=models.Max("step"))["last"]
+        return last
+
+    def _groups(self) -> models.QuerySet[Group]:
         steps = (self.first_step, self.last_step)
         within = models.Q(step__range=steps) | models.Q(evaluation__step__range=steps)
         return Group.objects.filter(within, run=self.run_id, environment=self.played_id)

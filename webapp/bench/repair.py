@@ -18,6 +18,7 @@ from webapp.jobs.dispatch import WAITING
 from webapp.projects import audit
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Checkpoint, Run, RunEnvironment
+from webapp.runs.resuming import resume_with
 from webapp.runs.services import launch_training
 from webapp.workers.release import stop_job
 from webapp.workers.scheduler import schedule_soon
@@ -56,6 +57,8 @@ def start_rescore(
     rescore.groups_total = rescore.stored_groups().count()
     if not rescore.groups_total:
         problem = f"Steps {first_step} to {rescore.last_step} have no rollouts of '{played.name}'."
+        if (deleted := rescore.deleted_until()) is not None:
+            problem += f" keep_rollouts has deleted those up to step {deleted}."
         raise InvalidInput({"first_step": problem})
     rescore.save()
     schedule_soon()
@@ -65,6 +68,13 @@ def start_rescore(
 def stop_rescore(rescore: Rescore) -> Rescore:
     """What it has scored so far is kept."""
     return stop_job(rescore, if_ended="A rescore whose status is '{status}' cannot be stopped.")
+
+
+def resume_repaired(run: Run, environment: Environment, *, user: User) -> Run:
+    """With the newest revision of that environment. Its others stay as they are."""
+    played = [each.revision for each in run.environments.select_related("revision")]
+    numbers = [None if each.environment_id == environment.pk else each.number for each in played]
+    return resume_with(run, user=user, revisions=numbers)
 
 
 @transaction.atomic

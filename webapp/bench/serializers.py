@@ -89,6 +89,12 @@ class RescoredStepSerializer(serializers.Serializer[Any]):
 
 class RescoreSummarySerializer(serializers.Serializer[Any]):
     changes = serializers.DictField(child=serializers.IntegerField(), help_text="Groups by their `change`.")
+    unranked = serializers.IntegerField(
+        help_text="Groups without two scored rollouts, which `changes` leaves out."
+    )
+    deleted_until = serializers.IntegerField(
+        allow_null=True, help_text="The last of its steps whose rollouts `keep_rollouts` has deleted."
+    )
     failures = serializers.IntegerField(help_text="Rollouts that the new rewards failed on.")
     first_failure = serializers.CharField(allow_null=True)
     steps = RescoredStepSerializer(many=True)

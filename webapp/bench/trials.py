@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput, TooLarge
 from webapp.accounts.models import User
-from webapp.bench.models import Trial
+from webapp.bench.models import Trial, has_rollouts
 from webapp.environments.code import check_replay, has_own_rewards
 from webapp.environments.models import Dataset, Environment
 from webapp.environments.services import Draft, draft_of, revise_environment
@@ -29,7 +29,9 @@ TRIALS_KEPT = timedelta(days=1)
 def uses_of(environment: Environment) -> QuerySet[RunEnvironment]:
     """Its places in runs that have tasks, the newest first."""
     return (
-        RunEnvironment.objects.filter(revision__environment=environment).exclude(dataset=None).order_by("-id")
+        RunEnvironment.objects.filter(revision__environment=environment, run__deleted_at=None)
+        .exclude(dataset=None)
+        .order_by("-id")
     )
 
 
@@ -107,8 +109,11 @@ def _groups_to_try(
     if (last := groups.order_by(step_of).values_list(step_of, flat=True).last()) is None:
         raise InvalidInput({"run": f"Run '{run.name}' has no rollouts of this environment yet."})
     chosen = groups.filter(**{step_of: last if step is None else step}).order_by("id")
-    if not (ids := list(chosen.values_list("id", flat=True)[:TRIED_GROUPS])):
-        raise InvalidInput({"step": f"Step {step} has no rollouts of this environment. The last is {last}."})
+    if not (ids := list(chosen.filter(has_rollouts()).values_list("id", flat=True)[:TRIED_GROUPS])):
+        why = "left, since keep_rollouts has deleted them" if chosen.exists() else "of this environment"
+        raise InvalidInput(
+            {"step": f"Step {last if step is None else step} has no rollouts {why}. The last is {last}."}
+        )
     return ids
 
 

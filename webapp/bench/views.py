@@ -1,5 +1,6 @@
 """The reward bench with the parts of it that its script fetches, and the pages that rescore a run and fork it."""
 
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import messages
@@ -14,43 +15,77 @@ from webapp.accounts.authentication import user_of
 from webapp.bench.comparison import Change, groups_of, summary_of, with_replies
 from webapp.bench.forms import BenchForm, ForkForm, RescoreForm
 from webapp.bench.models import Rescore, Trial
-from webapp.bench.repair import stop_rescore
-from webapp.bench.trials import dataset_of
+from webapp.bench.repair import resume_repaired, stop_rescore
+from webapp.bench.trials import MAX_ANSWER, dataset_of
 from webapp.environments.models import Dataset, Environment
 from webapp.errors import Conflict
-from webapp.pages.responses import paged, problems_to, render_page, whole_number
+from webapp.jobs.models import Status
+from webapp.pages.edits import Edit, EditConflict
+from webapp.pages.responses import outcome_as_message, paged, problems_to, render_page, whole_number
 from webapp.pages.schema_forms import flatten
 from webapp.runs.models import Checkpoint, Run
 
 TRIAL = "bench/trial.html"
 GROUPS_PER_PAGE = 12
+SUBJECT = ("source", "task", "answer", "run", "step", "probe")
+KEPT_SUBJECT = "bench_subject"
 
 
 def bench(request: HttpRequest, pk: int) -> HttpResponse:
     environment = get_object_or_404(Environment, pk=pk)
+    edit = Edit(environment, lambda each: {"rewards": each.revision.spec["rewards"]}, request.POST)
     if request.method != "POST":
-        asked = {name: request.GET[name] for name in ("task", "run", "step") if name in request.GET}
-        source = "stored" if "run" in asked else "typed"
-        rewards = flatten(environment.revision.spec["rewards"], "rewards")
-        form = BenchForm({**rewards, **asked, "source": source, "probe": "on"}, environment)
+        form = BenchForm(
+            _saved_texts(environment) | _subject(request), environment, came_from=request.GET.get("run")
+        )
     else:
-        form = BenchForm(request.POST, environment)
-        with problems_to(form.add_problems):
-            return _save(request, form)
-    context = {"environment": environment, "form": form, **_task(form.dataset, form.own["task"].text)}
-    return render_page(request, "bench/bench.html", context, status=400 if form.troubled else 200)
+        form = BenchForm(request.POST, environment, came_from=request.GET.get("run"))
+        with problems_to(form.add_problems), suppress(EditConflict):
+            with edit.saving({"rewards": form.rewards.value()}):
+                _save(request, form)
+            return _after_saving(request, form)
+    context = {"environment": environment, "form": form, "edit": edit, "run": form.origin}
+    context |= {"may_resume": _may_resume(form.origin), **_task(form.dataset, form.own["task"].text)}
+    status = 409 if edit.has_conflict else 400 if form.troubled else 200
+    return render_page(request, "bench/bench.html", context, status=status)
 
 
-def _save(request: HttpRequest, form: BenchForm) -> HttpResponse:
+def _saved_texts(environment: Environment) -> dict[str, str]:
+    return flatten(environment.revision.spec["rewards"], "rewards")
+
+
+def _subject(request: HttpRequest) -> dict[str, str]:
+    """What to try the rewards on: as it was before the save that has led here, or as the address says."""
+    path, kept = request.session.pop(KEPT_SUBJECT, ("", {}))
+    if path == request.get_full_path():
+        return dict(kept)
+    asked = {name: request.GET[name] for name in ("source", "task", "run", "step") if name in request.GET}
+    return {"source": "stored" if "run" in asked else "typed", "probe": "on", **asked}
+
+
+def _may_resume(run: Run | None) -> bool:
+    return bool(run and run.kind == Run.Kind.TRAINING and run.status in (Status.PAUSED, Status.FAILED))
+
+
+def _save(request: HttpRequest, form: BenchForm) -> None:
     before, after = form.environment.revision.number, form.save(user_of(request)).revision.number
     if after == before:
         messages.info(request, f"The rewards are those of revision {before}, so there was nothing to save.")
     else:
-        messages.success(request, f"Saved as revision {after}. Runs keep the revision that they began with.")
+        messages.success(request, f"Saved as revision {after}. A run takes it only if it is resumed with it.")
+
+
+def _after_saving(request: HttpRequest, form: BenchForm) -> HttpResponse:
     if "rescore" in request.POST and form.run:
         return redirect(
             reverse("pages:rescore-new", args=[form.run.pk], query={"environment": form.environment.pk})
         )
+    if "resume" in request.POST and (run := form.origin):
+        with outcome_as_message(request, "The run is resumed with these rewards."):
+            resume_repaired(run, form.environment, user=user_of(request))
+        return redirect("pages:run", run.pk)
+    subject = {name: request.POST[name][:MAX_ANSWER] for name in SUBJECT if name in request.POST}
+    request.session[KEPT_SUBJECT] = request.get_full_path(), subject
     return redirect(request.get_full_path())
 
 

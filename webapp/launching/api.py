@@ -13,9 +13,11 @@ from rest_framework.views import APIView
 from rollouts.errors import InvalidInput
 from webapp.accounts.models import User
 from webapp.api.downloads import AnyAccept
-from webapp.api.filters import ProjectRecordFilters
+from webapp.api.filters import ProjectRecordFilters, WholeNumber
 from webapp.api.serializers import validated
-from webapp.launching import run_files, services
+from webapp.automation.idempotency import FINGERPRINT_HEADER, KEY_HEADER, fingerprint_of, launch_once
+from webapp.errors import Conflict
+from webapp.launching import run_files, services, sweep_results, sweeps
 from webapp.launching.memory import plan_run
 from webapp.launching.outline import clone_of, launch_of, outlined
 from webapp.launching.presets import PRESETS
@@ -23,12 +25,20 @@ from webapp.launching.serializers import (
     LAUNCH_BODY,
     MemoryPlanningSerializer,
     NewMemoryPlanSerializer,
+    NewRunFileSerializer,
+    NewSweepSerializer,
     PreflightSerializer,
     PresetPageSerializer,
     ReadRunFileSerializer,
     RunFileSerializer,
+    SweepCurvesQuerySerializer,
+    SweepCurvesSerializer,
+    SweepResultsSerializer,
+    SweepSerializer,
 )
 from webapp.projects.api_base import Records
+from webapp.projects.scope import require_role
+from webapp.runs.api import IDEMPOTENCY, KEY_IS_TAKEN
 from webapp.runs.models import Run
 from webapp.runs.serializers import LaunchSerializer, RunSerializer
 
@@ -72,15 +82,14 @@ class ReadRunFile(APIView):
 class WriteRunFile(APIView):
     content_negotiation_class = AnyAccept
 
-    @extend_schema(request=LaunchSerializer, responses=YAML)
+    @extend_schema(request=NewRunFileSerializer, responses=YAML)
     def post(self, request: Request) -> HttpResponse:
-        """The body of `POST runs/` as a file for `coppice run`. Nothing is stored."""
-        checked = LaunchSerializer(data=request.data)
-        checked.is_valid(raise_exception=True)
-        body = checked.validated_data
+        """The body of `POST runs/` or `POST sweeps/` as a file for `coppice run`. Nothing is stored."""
+        body = validated(NewRunFileSerializer, request.data)
         checkpoint = body["checkpoint"].pk if body.get("checkpoint") else None
         fields = {key: body[key] for key in LAUNCH_FIELDS}
-        return run_files.as_download(outlined(**fields, kind=body["kind"], checkpoint=checkpoint))
+        launch = outlined(**fields, kind=body["kind"], checkpoint=checkpoint, grid=body.get("grid"))
+        return run_files.as_download(launch)
 
 
 class MemoryPlans(APIView):
@@ -148,3 +157,61 @@ class Preflights(mixins.ListModelMixin, Records):
 
     def _shown(self, pk: int, status: int) -> Response:
         return Response(PreflightSerializer(services.preflights().get(pk=pk)).data, status)
+
+
+class SweepFilters(ProjectRecordFilters):
+    run = WholeNumber("members__run", help_text="The id of one of its runs.")
+
+
+class Sweeps(mixins.ListModelMixin, Records):
+    """Groups of runs over a grid of settings and seeds."""
+
+    queryset = sweeps.sweeps()
+    serializer_class = SweepSerializer
+    filterset_class = SweepFilters
+
+    @extend_schema(
+        request=NewSweepSerializer,
+        parameters=IDEMPOTENCY,
+        responses={201: SweepSerializer, 409: KEY_IS_TAKEN},
+    )
+    def create(self, request: Request) -> Response:
+        """Takes the body of `POST runs/` with a `grid`. Unless every run is valid, none is made."""
+        if (key := request.headers.get(KEY_HEADER)) is None:
+            run, headers = self._launch(), {}
+        else:
+            fingerprint = request.headers.get(FINGERPRINT_HEADER, fingerprint_of(request.data))
+            run, is_new = launch_once(self._launch, key=key, fingerprint=fingerprint, user=self.user)
+            require_role(run)  # The user may have left its project since.
+            headers = {"Idempotent-Replayed": "false" if is_new else "true"}
+        if not (sweep := sweeps.sweeps().filter(members__run=run).first()):
+            raise Conflict(f"This {KEY_HEADER} launched run {run.pk}, and no sweep. Send a new key.")
+        return Response(SweepSerializer(sweep).data, 201, headers=headers)
+
+    def _launch(self) -> Run:
+        """Its first run, which is what a key remembers."""
+        return sweeps.launch_sweep(**self.body(NewSweepSerializer), user=self.user).runs.earliest("id")
+
+    @extend_schema(request=None)
+    @action(["POST"], detail=True)
+    def stop(self, request: Request, pk: int) -> Response:
+        """Stops every run that has not ended. A running one saves a checkpoint first."""
+        sweeps.stop_sweep(self.get_object())
+        return Response(SweepSerializer(self.get_object()).data)
+
+    @extend_schema(responses=SweepResultsSerializer)
+    @action(detail=True)
+    def results(self, request: Request, pk: int) -> Response:
+        """For each variant, the mean and the standard deviation of its rewards over its seeds."""
+        variants = sweep_results.variants_of(self.get_object())
+        return Response(SweepResultsSerializer({"variants": variants}).data)
+
+    @extend_schema(parameters=[SweepCurvesQuerySerializer], responses=SweepCurvesSerializer)
+    @action(detail=True)
+    def curves(self, request: Request, pk: int) -> Response:
+        """One metric by step: for each variant, its mean and standard deviation over the seeds."""
+        sweep, metric = (
+            self.get_object(),
+            validated(SweepCurvesQuerySerializer, request.query_params)["metric"],
+        )
+        return Response({"metric": metric, "variants": sweep_results.curves_of(sweep, metric)})

@@ -8,14 +8,17 @@ from trainer.config import EvaluationConfig, RunConfig
 from webapp.accounts.models import User
 from webapp.environments.models import Environment
 from webapp.errors import MAX_NAME_LENGTH
+from webapp.launching.grid_fields import GridFields
 from webapp.launching.memory import Planning, plan_run
-from webapp.launching.models import Preflight
+from webapp.launching.models import Preflight, Sweep
 from webapp.launching.outline import Launch, outlined
 from webapp.launching.presets import SUGGESTED_MODEL
 from webapp.launching.services import start_preflight
+from webapp.launching.sweeps import launch_sweep
 from webapp.pages.schema_forms import Input, Node, Option, SchemaForm, Section, flatten, rows
 from webapp.pages.schema_forms.texts import text_of
 from webapp.projects.scope import usable
+from webapp.run_files.grids import parse_each, with_values
 from webapp.runs import services
 from webapp.runs.forms import typed_priority
 from webapp.runs.mixing import MixEntry, mix_of
@@ -44,16 +47,19 @@ class LaunchForm(SchemaForm):
             Option(pk, f"{each.name} ({each.project})" if is_mixed else each.name)
             for pk, each in self.environments.items()
         ]
+        self._options, self._typed = [Option("", "Choose one"), *options], typed
+        if "environment" in typed and typed["environment"] not in self.environments:
+            options = self._options  # Or the browser would choose the first, which nobody asked for.
         own = [
             Input(name="environment", label="Environment", widget="select", options=options, required=True),
             Input(name="name", label="Name", help="The environment's name and a number, unless set."),
             Input(name="priority", label="Priority", default="0", help="Higher starts sooner."),
         ]
-        self._options, self._typed = [Option("", "Choose one"), *options], typed
         # The first of a mix is the page's own field, so that one environment needs no list.
         own.append(Input(name="weight", label="Weight", default="1"))
         self.others = rows("others", typed, self._other, add="Mix in another environment")
-        super().__init__(self.schema, typed, own=own, lists=[self.others], under="config")
+        self.grid = GridFields(self.schema, typed)
+        super().__init__(self.schema, typed, own=own, lists=[self.others, self.grid], under="config")
         for position, inputs in enumerate(self._mix_inputs() if self.others.items else ()):
             for node in inputs:
                 node.path = f"environments.{position}.{node.key}"
@@ -64,14 +70,16 @@ class LaunchForm(SchemaForm):
         ):  # It then decides the length, and must not hide in a fold.
             essentials = ("epochs", *essentials)
         self.essentials = self.take(*(f"config.{name}" for name in essentials))
-        self.folds = [self._placement(), self._conversation(), *self.rest("Everything else")]
+        self.folds = [self.grid, self._placement(), self._conversation(), *self.rest("Everything else")]
 
     @classmethod
     def of(cls, launch: Launch, asked: Mapping[str, str] | None = None) -> Self:
         typed = flatten(launch.config, "config") | {
+            "environment": "",
             "name": launch.name,
             "priority": str(launch.priority or ""),
         }
+        typed |= GridFields.texts(launch.grid or {})
         for position, (environment, weight) in enumerate(launch.mix):
             row = f"others.{position - 1}." if position else ""
             typed |= {f"{row}environment": str(environment), f"{row}weight": text_of(weight)}
@@ -86,6 +94,12 @@ class LaunchForm(SchemaForm):
         if self.checkpoint:
             return f"?checkpoint={self.checkpoint.pk}"
         return "?kind=evaluation" if self.evaluates else ""
+
+    def unshown(self) -> dict[str, str]:
+        """What was typed for training, which an evaluation's form carries for the way back."""
+        shown = {node.name for node in self.nodes()}
+        typed = {name: self._typed[name] for name in self._typed if name.startswith("config.")}
+        return {name: text for name, text in typed.items() if self.evaluates and text and name not in shown}
 
     def _other(self, name: str, path: str) -> Node:
         inputs = [
@@ -135,22 +149,32 @@ class LaunchForm(SchemaForm):
             "priority": typed_priority(self.own["priority"].text or "0"),
         }
 
-    def launch(self, user: User) -> Run:
+    @property
+    def kind(self) -> str:
+        return Run.Kind.EVALUATION if self.evaluates else Run.Kind.TRAINING
+
+    def launch(self, user: User) -> Run | Sweep:
+        if grid := self.grid.value():
+            return launch_sweep(
+                **self._fields(), grid=grid, user=user, kind=self.kind, checkpoint=self.checkpoint
+            )
         if self.evaluates:
             return services.launch_evaluation(**self._fields(), user=user, checkpoint=self.checkpoint)
         return services.launch_training(**self._fields(), user=user)
 
     def preflight(self, user: User) -> Preflight:
-        return start_preflight(**self._fields(), user=user)
+        return start_preflight(**self._fields(), grid=self.grid.value(), user=user)
 
     def memory_plans(self, user: User) -> Planning:
-        return plan_run(self.settings(), self._mix()[0].environment.project_id, user)
+        """Of a sweep, for its first run."""
+        config = self.settings()
+        if grid := self.grid.value():
+            config = with_values(config, parse_each(self.schema, config, grid)[0][0])
+        return plan_run(config, self._mix()[0].environment.project_id, user)
 
     def outline(self) -> Launch:
-        kind = Run.Kind.EVALUATION if self.evaluates else Run.Kind.TRAINING
-        return outlined(
-            **self._fields(), kind=kind, checkpoint=self.checkpoint.pk if self.checkpoint else None
-        )
+        checkpoint = self.checkpoint.pk if self.checkpoint else None
+        return outlined(**self._fields(), kind=self.kind, checkpoint=checkpoint, grid=self.grid.value())
 
     def resolved(self) -> dict[str, str]:
         """Every setting as the run would have it, since some defaults depend on other settings."""

@@ -29,6 +29,9 @@ class Preflight(ProjectRecord, Job):
     checks = ExactJSONField(default=list, help_text="What it has found so far.")
     not_checked = ExactJSONField(default=list, help_text="What a trial of these settings cannot show.")
     notices = ExactJSONField(default=list, help_text="What a run's page would show.")
+    sweep = ExactJSONField(
+        default=dict, blank=True, help_text="The `config` and `grid` of the sweep whose first run it tries."
+    )
     run = models.ForeignKey(
         Run, models.SET_NULL, null=True, blank=True, related_name="+", help_text="The run launched from it."
     )
@@ -103,3 +106,27 @@ class ModelInspection(ProjectRecord, ShortJob):
 
     kept_in = "model-inspections"
     record_kept = timedelta(days=1)
+
+
+class Sweep(ProjectRecord):
+    """Runs that were launched together, one for each combination of its grid's values."""
+
+    config = ExactJSONField(help_text="The settings that its runs share, as they were given.")
+    grid = ExactJSONField(help_text="Lists of values, by settings' dotted names.")
+
+    @property
+    def runs(self) -> models.QuerySet[Run]:
+        return Run.objects.filter(sweep_member__sweep=self)
+
+
+class SweepMember(models.Model):
+    sweep = models.ForeignKey(Sweep, models.CASCADE, related_name="members")
+    run = models.OneToOneField(Run, models.CASCADE, related_name="sweep_member")
+    variant = models.PositiveSmallIntegerField(help_text="Shared by the runs that differ only in their seed.")
+    settings = ExactJSONField(help_text="Its value of each setting of the grid.")
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id} of sweep {self.sweep_id}"

@@ -1,6 +1,9 @@
 """Settings to start from. Each says what it rests on, since none was tuned for anyone's own task."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from webapp.pages.schema_forms import flatten
 
 SUGGESTED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNTUNED = "A starting point that was not tuned or measured. Run a preflight first."
@@ -76,3 +79,17 @@ _ALL = [
     ),
 ]
 PRESETS = {preset.name: preset for preset in _ALL}
+
+
+def with_preset(typed: Mapping[str, str], preset: Preset) -> tuple[dict[str, str], list[str]]:
+    """The form's texts with the preset's in place of the earlier preset's, and the settings where the user's won."""
+    earlier = PRESETS.get(typed.get("preset", ""))
+    given = flatten(earlier.config if earlier else {"model": SUGGESTED_MODEL}, "config")
+    offered = flatten(preset.config, "config")
+    # A section's switch is on whatever its text, and a section has an entry only in a preset.
+    own = {name: text for name, text in typed.items() if text and given.get(name) not in (text, "{}")}
+    if "config.epochs" in own:
+        offered.pop("config.steps", None)
+    kept = [name for name in own if offered.get(name, own[name]) not in (own[name], "{}")]
+    blank = {name: "" for name in typed if not name.startswith("config.")}
+    return blank | offered | own, [name.removeprefix("config.") for name in kept]

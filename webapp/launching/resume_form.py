@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from rollouts.errors import InvalidInput
@@ -9,6 +9,7 @@ from webapp.accounts.models import User
 from webapp.launching.outline import without_defaults
 from webapp.pages.responses import whole_number
 from webapp.pages.schema_forms import Input, Node, Option, SchemaForm, flatten
+from webapp.pages.schema_forms.texts import EMPTY
 from webapp.runs.models import Run, RunEnvironment
 from webapp.runs.resuming import resume_with
 
@@ -32,21 +33,32 @@ class ResumeForm(SchemaForm):
 
     @classmethod
     def prefilled(cls, run: Run, asked: Mapping[str, Any]) -> Self:
-        config = RunConfig.model_validate(run.config)
-        typed = flatten({**without_defaults(config), "steps": config.steps}, "config")
-        typed |= {f"revisions.{each.position}": str(each.revision.number) for each in run.environments.all()}
-        return cls({**typed, **asked}, run)
+        return cls({**_texts(run), **asked}, run)
+
+    @classmethod
+    def merged(cls, run: Run, typed: Mapping[str, Any], taken: Iterable[str]) -> Self:
+        """What was typed, but for the fields `taken`, which are as the run now has them."""
+        fields = {name if name.startswith("revisions.") else f"config.{name}" for name in taken}
+        saved = {name: text for name, text in _texts(run).items() if name.removesuffix(EMPTY) in fields}
+        return cls({name: text for name, text in typed.items() if name not in fields} | saved, run)
+
+    def wanted(self) -> dict[str, Any]:
+        """As `changeable_values` gives them."""
+        return _changeable(self._wanted(), self._numbers())
 
     def resume(self, user: User) -> Run:
         return resume_with(self.run, user=user, config=self._changes(), revisions=self._numbers())
 
-    def _changes(self) -> dict[str, Any]:
+    def _wanted(self) -> RunConfig:
         """A blank field takes its default. Those that are not shown stay as they are."""
         typed = _leaves(self.settings())
         kept = _leaves(self.config.model_dump(mode="json"))
         whole = {name: value for name, value in kept.items() if name not in CHANGEABLE}
         whole |= {name: value for name, value in typed.items() if name in CHANGEABLE}
-        wanted = parse(RunConfig, nested(whole), under="config")
+        return parse(RunConfig, nested(whole), under="config")
+
+    def _changes(self) -> dict[str, Any]:
+        wanted = self._wanted()
         changed = {name: each["new"] for name, each in differences(self.config, wanted).items()}
         return nested({name: getattr(wanted, name) for name in LIMITS} | changed)
 
@@ -55,6 +67,26 @@ class ResumeForm(SchemaForm):
             if whole_number(node.text) is None:
                 raise InvalidInput({node.path: "Choose a revision."})
         return [whole_number(node.text) for node in self.revisions]
+
+
+def changeable_values(run: Run) -> dict[str, Any]:
+    """What the form edits, by dotted name."""
+    numbers = run.environments.values_list("revision__number", flat=True)
+    return _changeable(RunConfig.model_validate(run.config), numbers)
+
+
+def _changeable(config: RunConfig, numbers: Iterable[int | None]) -> dict[str, Any]:
+    settings = _leaves(config.model_dump(mode="json"))
+    revisions = {f"revisions.{at}": number for at, number in enumerate(numbers)}
+    return {name: value for name, value in settings.items() if name in CHANGEABLE} | revisions
+
+
+def _texts(run: Run) -> dict[str, str]:
+    config = RunConfig.model_validate(run.config)
+    typed = flatten({**without_defaults(config), "steps": config.steps}, "config")
+    return typed | {
+        f"revisions.{each.position}": str(each.revision.number) for each in run.environments.all()
+    }
 
 
 def _may_change(node: Node) -> bool:

@@ -42,6 +42,12 @@ def write_run_file(launch: Launch) -> str:
     return HEADER + yaml.dump(launch.body(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
+def write_values(values: list[Any]) -> str:
+    """As `typed_values` reads them."""
+    text = yaml.dump(values, Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=2**30).strip()
+    return text if isinstance(values[0], list) else text[1:-1]
+
+
 def as_download(launch: Launch) -> HttpResponse:
     disposition = content_disposition_header(True, f"{slugify(launch.name) or 'run'}.yaml")
     return HttpResponse(
@@ -99,6 +105,7 @@ def _launch(data: dict[Any, Any]) -> tuple[Launch, list[str]]:
         kind=outline.kind,
         checkpoint=outline.checkpoint,
         priority=outline.priority,
+        grid=outline.grid,
     )
     return launch, [INLINE] if mix is None else []
 

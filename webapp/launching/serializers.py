@@ -6,13 +6,18 @@ from trainer.config.run import MAX_TOKENS
 from trainer.preflight.report import TITLES, Verdict
 from webapp.api.schema import reference
 from webapp.api.serializers import JOB_FIELDS, Body, json_field, number_field
-from webapp.launching.models import Preflight, PreflightEnvironment
+from webapp.launching.models import Preflight, PreflightEnvironment, Sweep, SweepMember
+from webapp.launching.sweep_results import HELD_OUT, METRICS
+from webapp.launching.sweeps import statuses_of
+from webapp.run_files.grids import MAX_RUNS
 from webapp.runs.serializers import LaunchSerializer
 
 LAUNCH_BODY = {
     "type": "object",
-    "description": "A body for `POST runs/`, with only what differs from the defaults.",
+    "description": "A body for `POST runs/`, or with a `grid` for `POST sweeps/`, without the defaults.",
 }
+GRID = {"type": "object", "additionalProperties": {"type": "array", "items": {}, "minItems": 1}}
+GRID_HELP = f"Lists of values by settings' dotted names, `seed` among them. At most {MAX_RUNS} combinations."
 
 
 class PresetSerializer(serializers.Serializer[Any]):
@@ -140,3 +145,82 @@ class PreflightSerializer(serializers.ModelSerializer[Preflight]):
             *("id", "name", "project", "environments", "config", "priority", "worker"),
             *("verdict", "checks", "not_checked", "notices", "run", *JOB_FIELDS),
         ]
+
+
+class NewSweepSerializer(LaunchSerializer):
+    grid = json_field(GRID, help_text=GRID_HELP)
+
+
+class NewRunFileSerializer(LaunchSerializer):
+    grid = json_field(GRID, required=False, help_text="That of a sweep.")
+
+
+class SweepMemberSerializer(serializers.ModelSerializer[SweepMember]):
+    id = serializers.IntegerField(source="run_id", help_text="The run's.")
+    name = serializers.CharField(source="run.name")
+    status = serializers.CharField(source="run.status")
+    settings = json_field({"type": "object"}, help_text="Its value of each setting of the grid.")
+
+    class Meta:
+        model = SweepMember
+        fields = ["id", "name", "status", "variant", "settings"]
+
+
+class SweepSerializer(serializers.ModelSerializer[Sweep]):
+    config = json_field({"type": "object"}, help_text="The settings that its runs share, as they were given.")
+    grid = json_field(GRID)
+    runs = SweepMemberSerializer(source="members", many=True)
+    statuses = serializers.SerializerMethodField(help_text="How many of its runs have each status.")
+
+    class Meta:
+        model = Sweep
+        fields = ["id", "name", "project", "config", "grid", "runs", "statuses", "created_by", "created_at"]
+
+    def get_statuses(self, sweep: Sweep) -> dict[str, int]:
+        return statuses_of(sweep)
+
+
+class SpreadSerializer(serializers.Serializer[Any]):
+    mean = serializers.FloatField()
+    std = serializers.FloatField(
+        allow_null=True, help_text="The sample's standard deviation. Null for one run."
+    )
+    count = serializers.IntegerField(help_text="Runs that have a value.")
+
+
+class VariantSerializer(serializers.Serializer[Any]):
+    variant = serializers.IntegerField(source="number")
+    name = serializers.CharField()
+    settings = json_field({"type": "object"}, help_text="Its values of the grid, less the seed.")
+    runs = serializers.ListField(child=serializers.IntegerField())
+    counted = serializers.ListField(
+        child=serializers.IntegerField(), help_text="Its runs that succeeded, or until one has, all of them."
+    )
+    final = serializers.BooleanField(help_text="All its runs have ended, and some succeeded.")
+    held_out = SpreadSerializer(allow_null=True, help_text="Of each run's last held-out reward.")
+    best_held_out = SpreadSerializer(allow_null=True, help_text="Of each run's best.")
+    reward = SpreadSerializer(allow_null=True, help_text="Of each run's last training reward.")
+
+
+class SweepResultsSerializer(serializers.Serializer[Any]):
+    variants = VariantSerializer(many=True)
+
+
+class SweepCurvesQuerySerializer(serializers.Serializer[Any]):
+    metric = serializers.ChoiceField(list(METRICS), default=HELD_OUT)
+
+
+class VariantCurveSerializer(serializers.Serializer[Any]):
+    variant = serializers.IntegerField()
+    name = serializers.CharField()
+    steps = serializers.ListField(child=serializers.IntegerField())
+    mean = serializers.ListField(child=serializers.FloatField())
+    std = serializers.ListField(child=serializers.FloatField(allow_null=True))
+    count = serializers.ListField(
+        child=serializers.IntegerField(), help_text="Runs with a value at each step."
+    )
+
+
+class SweepCurvesSerializer(serializers.Serializer[Any]):
+    metric = serializers.CharField()
+    variants = VariantCurveSerializer(many=True)

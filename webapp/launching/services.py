@@ -17,7 +17,9 @@ from webapp.errors import Conflict, checked_name
 from webapp.jobs.dispatch import WAITING
 from webapp.jobs.models import ACTIVE
 from webapp.launching.models import Preflight, PreflightEnvironment
+from webapp.launching.sweeps import launch_sweep
 from webapp.projects import audit
+from webapp.run_files.grids import parse_each, with_values
 from webapp.runs.chat_settings import with_chat_settings
 from webapp.runs.code import check_run_settings
 from webapp.runs.demonstrations import training_datasets
@@ -34,8 +36,12 @@ def preflights() -> QuerySet[Preflight]:
 
 @transaction.atomic
 def start_preflight(
-    *, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0
+    *, name: str, mix: Sequence[MixEntry], config: Any, user: User, priority: int = 0, grid: Any = None
 ) -> Preflight:
+    """With a `grid`, it tries the first run of that sweep."""
+    sweep = {} if grid is None else {"config": config, "grid": grid}
+    if sweep:
+        config = with_values(config, parse_each(RunConfig, config, grid)[0][0])
     parsed = parse(RunConfig, with_chat_settings(config, mix[0].environment.project_id), under="config")
     priority = checked_priority(priority)
     check_run_settings(parsed, mix[0].environment.project_id, user)
@@ -52,6 +58,7 @@ def start_preflight(
         project=mix[0].environment.project,
         config=parsed.model_dump(mode="json"),
         priority=priority,
+        sweep=sweep,
         checks=[asdict(Check(each)) for each in TITLES],
         not_checked=not_checked(parsed),
         created_by=user,
@@ -76,7 +83,10 @@ def stop_preflight(preflight: Preflight) -> Preflight:
 
 @transaction.atomic
 def launch_preflighted(preflight: Preflight, *, user: User) -> tuple[Run, bool]:
-    """The run, whatever the verdict, and whether it is new: a preflight launches one run only."""
+    """The run, whatever the verdict, and whether it is new: a preflight launches once only.
+
+    Of a sweep, it is the first run.
+    """
     preflight = Preflight.objects.select_for_update().get(pk=preflight.pk)
     if preflight.run:
         return preflight.run, False
@@ -85,7 +95,8 @@ def launch_preflighted(preflight: Preflight, *, user: User) -> tuple[Run, bool]:
             raise Conflict(
                 f"Environment '{tried.revision.environment.name}' was edited after this preflight. Check it again."
             )
-    run = launch_training(**_launch_fields(preflight), user=user)
+    fields = {**_launch_fields(preflight), "user": user}
+    run = launch_sweep(**fields).runs.earliest("id") if preflight.sweep else launch_training(**fields)
     preflight.change(run=run)
     if not preflight.has_ended:
         stop_preflight(preflight)  # It holds the devices that the run needs.
@@ -99,4 +110,5 @@ def _launch_fields(preflight: Preflight) -> dict[str, Any]:
         "mix": mix,
         "config": preflight.config,
         "priority": preflight.priority,
+        **preflight.sweep,
     }

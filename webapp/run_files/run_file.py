@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +15,7 @@ from rollouts.errors import CoppiceError, InvalidInput
 from rollouts.schema import Settings, parse
 from trainer.config import EvaluationConfig, RunConfig
 from webapp.run_files.files import paths_set_aside
+from webapp.run_files.grids import Grid, parse_each, with_values
 from webapp.run_files.references import beside, inline_files, secret_value
 from webapp.run_files.secrets import checked_secrets
 from webapp.run_files.yaml_file import read_yaml
@@ -49,6 +52,7 @@ class Outline(Settings):
     environment: Any = None
     environments: list[Mixed] | None = Field(None, min_length=1, max_length=MAX_ENVIRONMENTS)
     config: dict[str, Any] = Field(default_factory=dict)
+    grid: Any = None
     checkpoint: StrictInt | None = None
     project: StrictInt | None = None
     priority: StrictInt = 0
@@ -76,22 +80,24 @@ class RunFile:
     environments: list[tuple[NewEnvironment | int, float]]
     """Each with its weight."""
     launch: dict[str, Any]
-    """The body of `POST runs/`, less the environments."""
+    """The body of `POST runs/`, or with a `grid` of `POST sweeps/`, less the environments."""
 
 
-def load_run_file(path: Path) -> RunFile:
+def load_run_file(path: Path, values: Mapping[str, Any] | None = None, grid: Grid | None = None) -> RunFile:
+    """`values` and `grid`, by dotted names, take the place of what the file says."""
     data = read_yaml(path)
     if not isinstance(data, dict):
         raise CoppiceError(f"{path} should be a mapping with `environment` and `config`.")
     try:
-        data = json.loads(json.dumps(data, allow_nan=False))  # Also gives each use of an anchor its own copy.
+        # This also gives each use of an anchor its own copy.
+        data = _overridden(*json.loads(json.dumps([data, values or {}, grid or {}], allow_nan=False)))
     except (TypeError, ValueError) as error:
         raise CoppiceError(f"{path} holds a value that JSON cannot: {error}.") from None
     try:
         outline = parse(Outline, {"name": path.stem, **data})
         launch = {
-            **outline.model_dump(exclude={"environment", "environments"}),
-            "config": _config(outline, path.parent),
+            **outline.model_dump(exclude={"environment", "environments", "grid"}),
+            **_settings(outline, path.parent),
         }
         return RunFile(_environments(outline, path.parent), launch)
     except InvalidInput as error:
@@ -100,19 +106,54 @@ def load_run_file(path: Path) -> RunFile:
         ) from None
 
 
-def _config(outline: Outline, folder: Path) -> dict[str, Any]:
-    config = dict(outline.config)
-    if outline.kind == "training":
-        if outline.checkpoint is not None:
-            raise InvalidInput({"checkpoint": "Only `kind: evaluation` takes one."})
-        parse(RunConfig, config, under="config")
-    else:
-        supplied = {} if outline.checkpoint is None else {"model": "the checkpoint's"}
-        parse(EvaluationConfig, {**supplied, **config}, under="config")
-    for owner, key in ((config, "model"), (config.get("loss", {}), "teacher")):
-        if key in owner and (local := beside(folder, owner[key])).is_dir():
-            owner[key] = str(local.resolve())
-    return config
+def _overridden(data: dict[str, Any], values: Mapping[str, Any], grid: Grid) -> dict[str, Any]:
+    """A name is a setting's, unless it begins with one of the file's own keys, such as `name`."""
+    own = {name: value for name, value in values.items() if name.partition(".")[0] in Outline.model_fields}
+    own = {name: value for name, value in own.items() if not name.startswith("config.")}
+    settings = {name.removeprefix("config."): value for name, value in values.items() if name not in own}
+    grid = {name.removeprefix("config."): each for name, each in grid.items()}
+    if both := settings.keys() & grid.keys():
+        raise CoppiceError(f"Give {min(both)} one value or a grid of them, not both.")
+    if "environment" in own:
+        data.pop("environments", None)
+    data = with_values(data, own)
+    if isinstance(config := data.get("config", {}), dict):
+        data["config"] = with_values(config, _with_folders(settings, Path()))
+    if (settings or grid) and isinstance(swept := data.get("grid") or {}, dict):
+        kept = {name: each for name, each in swept.items() if name not in settings}
+        data["grid"] = kept | _grid_with_folders(grid, Path()) or None
+    return data
+
+
+def _settings(outline: Outline, folder: Path) -> dict[str, Any]:
+    """`config`, and any `grid`."""
+    is_training = outline.kind == "training"
+    if is_training and outline.checkpoint is not None:
+        raise InvalidInput({"checkpoint": "Only `kind: evaluation` takes one."})
+    schema = RunConfig if is_training else EvaluationConfig
+    config = {**({} if outline.checkpoint is None else {"model": "the checkpoint's"}), **outline.config}
+    settings = {"config": _with_folders(outline.config, folder)}
+    if outline.grid is None:
+        parse(schema, config, under="config")
+        return settings
+    parse_each(schema, config, outline.grid)
+    return {**settings, "grid": _grid_with_folders(outline.grid, folder)}
+
+
+def _with_folders(settings: Mapping[str, Any], folder: Path, under: str = "") -> dict[str, Any]:
+    """A model or a teacher that is a folder beside `folder` gets its whole path."""
+    found = dict(settings)
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            found[key] = _with_folders(value, folder, f"{under}{key}.")
+        elif f"{under}{key}" in ("model", "loss.teacher") and isinstance(value, str) and value:
+            with suppress(OSError, ValueError):  # It cannot be a folder's name.
+                found[key] = str(local.resolve()) if (local := beside(folder, value)).is_dir() else value
+    return found
+
+
+def _grid_with_folders(grid: Grid, folder: Path) -> Grid:
+    return {name: [_with_folders({name: each}, folder)[name] for each in grid[name]] for name in grid}
 
 
 def _environments(outline: Outline, folder: Path) -> list[tuple[NewEnvironment | int, float]]:

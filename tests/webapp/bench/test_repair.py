@@ -56,9 +56,10 @@ def test_a_rescore_compares_and_changes_nothing(with_jobs, api, browser, run, re
         (3, True, 1, 0.5),
     ]
     assert (summary["changes"], summary["failures"]) == (
-        {"flipped": 1, "separated": 1, "tied": 0, "same": 2},
+        {"flipped": 1, "separated": 1, "tied": 0, "same": 1},
         0,
     )
+    assert summary["unranked"] == len(api.results(f"rescores/{rescore}/groups/", change="same")) == 1
     (flipped,) = api.results(f"rescores/{rescore}/groups/", change="flipped")
     assert [(each["before"], each["after"]) for each in flipped["rollouts"]] == [(0.5, 1), (1, 0.25)]
     assert list(Rollout.objects.order_by("id").values()) == stored
@@ -72,6 +73,23 @@ def test_a_rescore_compares_and_changes_nothing(with_jobs, api, browser, run, re
         counts.append(len(queries))
         assert (f'href="/groups/{flipped["group"]}/"' in page) == (change == "flipped")
     assert counts[0] == counts[1] and "&lt;script&gt;" in page and "/fork/?revisions.0=2" in page
+
+
+def test_what_keep_rollouts_deleted_is_said(with_jobs, api, browser, environment, run, repaired):
+    before = api.create("rescores/", run=run.pk)["id"]
+    perform_job(Rescore, before)
+    Rollout.objects.filter(group__step__lte=2).delete()
+    page = browser.get(f"/runs/{run.pk}/rescore/{before}/", {"change": "separated"}).text
+    assert page.count("(deleted)") == 2 and "has deleted this run's training rollouts" in page
+    after = api.create("rescores/", run=run.pk)["id"]
+    perform_job(Rescore, after)
+    summary = api.get(f"rescores/{after}/summary/").json()
+    assert (summary["deleted_until"], [each["step"] for each in summary["steps"]]) == (2, [3, 3])
+    for refused in (
+        api.post("rescores/", {"run": run.pk, "last_step": 2}),
+        api.post("reward-trials/", {"environment": environment.pk, "run": run.pk, "step": 1}),
+    ):
+        assert refused.status_code == 400 and "keep_rollouts has deleted" in refused.text
 
 
 def test_an_interrupted_rescore_goes_on_where_it_was(with_jobs, api, run, repaired, monkeypatch):

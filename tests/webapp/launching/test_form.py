@@ -34,6 +34,7 @@ def test_every_setting_has_a_field(browser, routing):
         "environment",
         "weight",
         "priority",
+        "seeds",
     }
 
 

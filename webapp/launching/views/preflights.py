@@ -48,7 +48,12 @@ def report(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def launch(request: HttpRequest, pk: int) -> HttpResponse:
     preflight, user = get_object_or_404(services.preflights(), pk=pk), user_of(request)
-    return _act(request, pk, "pages:run", lambda: services.launch_preflighted(preflight, user=user)[0].pk)
+
+    def launched() -> int:
+        run = services.launch_preflighted(preflight, user=user)[0]
+        return run.sweep_member.sweep_id if preflight.sweep else run.pk
+
+    return _act(request, pk, "pages:sweep" if preflight.sweep else "pages:run", launched)
 
 
 @require_POST

@@ -1,4 +1,4 @@
-// The reward bench: tries the form without leaving the page, steps through tasks, and guards unsaved code.
+// The reward bench: tries the form without leaving the page, and steps through tasks.
 import { element, setText } from "./dom.js";
 
 const MAX_MISSES = 20;
@@ -6,8 +6,6 @@ const form = document.getElementById("bench");
 const tryButton = document.getElementById("try");
 const picker = form.querySelector(".task-picker");
 const panel = () => document.getElementById("trial");
-const rewards = () => JSON.stringify([...new FormData(form)].filter(([name]) => name.startsWith("rewards.")));
-let saved = "unsaved" in form.dataset ? null : rewards();
 let misses = 0;
 
 function finish() {
@@ -37,7 +35,6 @@ form.addEventListener("fragment:failed", ({ target, detail }) => {
   finish();
 });
 
-form.addEventListener("submit", () => (saved = rewards()));
 form.addEventListener("keydown", (event) => {
   if (!tryButton || event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
@@ -49,8 +46,4 @@ picker?.addEventListener("click", ({ target }) => {
   const count = Number(picker.dataset.tasks);
   form.elements.task.value = ((parseInt(form.elements.task.value) || 0) + Number(target.dataset.taskBy) + count) % count;
   htmx.trigger(picker, "input");
-});
-
-addEventListener("beforeunload", (event) => {
-  if (rewards() !== saved) event.preventDefault();
 });

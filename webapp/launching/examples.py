@@ -1,0 +1,28 @@
+"""The example that the API reference offers for each route that takes a launch, in place of one with every setting."""
+
+from typing import Any
+
+from webapp.environments.models import Environment
+from webapp.launching.presets import PRESETS
+from webapp.projects.scope import current_visit, usable
+
+GRID = {"optimizer.learning_rate": [1e-5, 3e-5], "seed": [0, 1]}
+ROUTES: dict[str, dict[str, Any]] = {
+    "runs/": {},
+    "preflights/": {},
+    "memory-plans/": {},
+    "run-files/write/": {},
+}
+ROUTES |= {"sweeps/": {"grid": GRID}}
+
+
+def add_examples(result: dict[str, Any], **_: Any) -> dict[str, Any]:
+    """A post-processing hook of drf-spectacular. With the reader's newest environment, it works as it is."""
+    environments = usable(Environment.objects.order_by("-id")).values_list("pk", flat=True)
+    newest = environments.first() if current_visit() else None
+    body = {"name": "Quick trial", "environment": newest or 1, "config": PRESETS["trial"].config}
+    for route, more in ROUTES.items():
+        result["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"][
+            "example"
+        ] = body | more
+    return result
