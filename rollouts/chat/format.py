@@ -50,7 +50,7 @@ class ChatFormat:
         self.stop_text = re.compile("|".join(stop_texts) or "(?!)")
 
     @property
-    def takes_images(self) -> bool:
+    def sees_images(self) -> bool:
         return self._images is not None
 
     @property
