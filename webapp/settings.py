@@ -162,7 +162,7 @@ SPECTACULAR_SETTINGS = {
     "OAS_VERSION": "3.1.0",  # The dialect of JSON Schema that pydantic writes.
     "SCHEMA_PATH_PREFIX": "/api/v1",
     "COMPONENT_SPLIT_REQUEST": True,
-    "POSTPROCESSING_HOOKS": ["webapp.api.schema.add_settings"],
+    "POSTPROCESSING_HOOKS": ["webapp.api.schema.add_settings", "webapp.launching.examples.add_examples"],
     "SERVE_INCLUDE_SCHEMA": False,
     "SERVE_PERMISSIONS": ["rest_framework.permissions.IsAuthenticated"],
     "SWAGGER_UI_DIST": "SIDECAR",
