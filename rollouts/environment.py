@@ -95,12 +95,15 @@ class EnvironmentSpec(Settings):
         columns = [*columns, *self.respellings(columns)]
         problems = {}
         has_prompt = (self.prompt and self.prompt.user) or set(PROMPT_COLUMNS) & set(columns)
-        if self.provider.needs_prompt and not has_prompt:
+        # Images alone are a prompt, unless they would take the place of one that the provider writes.
+        if self.provider.needs_prompt != bool(self.prompt and self.prompt.images) and not has_prompt:
             problems["prompt.user"] = (
                 f"Write a prompt, since dataset '{dataset}' has no 'messages' or 'prompt' column. {known}"
             )
         for field, column, alternatives in self._columns_read():
-            is_nested = field.endswith((".column", "hidden_columns")) and column_of(column, columns)
+            is_nested = field.endswith((".column", "hidden_columns", "prompt.images")) and column_of(
+                column, columns
+            )
             if column not in columns and not is_nested:
                 guess = difflib.get_close_matches(column.lower(), [*columns, *alternatives], n=1)
                 hint = f"Did you mean '{guess[0]}'?" if guess else known
@@ -131,10 +134,11 @@ class EnvironmentSpec(Settings):
 
     def _columns_read(self) -> Iterator[tuple[str, str, Sequence[str]]]:
         """The setting, the column that it reads, and what else might have been meant."""
-        templates = {f"prompt.{role}": text for role, text in self.prompt or () if text}
-        templates.pop(
-            "prompt.assistant", None
-        )  # Only `sft` reads it, and only of the rows that it trains on.
+        prompt = self.prompt or Prompt()
+        templates = {f"prompt.{role}": text for role, text in prompt.templates().items()}
+        # Only `sft` reads it, and only of the rows that it trains on.
+        templates.pop("prompt.assistant", None)
+        yield from (("prompt.images", column, ()) for column in prompt.images)
         for index, reward in enumerate(self.rewards):
             if isinstance(reward, Judge):
                 templates[f"rewards.{index}.rubric"] = reward.rubric

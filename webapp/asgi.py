@@ -17,7 +17,9 @@ from webapp.claims import relay  # noqa: E402
 from webapp.claims.handler import Handler  # noqa: E402
 from webapp.routing import websocket_application  # noqa: E402
 
-django_application = Handler()
+django_application = BodyLimit(
+    Handler()
+)  # The relay has the gateway's limit, since its requests hold images.
 
 
 async def http_application(scope: Any, receive: Any, send: Any) -> None:
@@ -26,6 +28,6 @@ async def http_application(scope: Any, receive: Any, send: Any) -> None:
     )
 
 
-router: Any = ProtocolTypeRouter({"http": BodyLimit(http_application), "websocket": websocket_application})
+router: Any = ProtocolTypeRouter({"http": http_application, "websocket": websocket_application})
 # Takes a client's address from X-Forwarded-For, where a trusted proxy has sent it.
 application = ProxyHeadersMiddleware(router, settings.TRUSTED_PROXIES)

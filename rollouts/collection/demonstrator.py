@@ -10,6 +10,7 @@ from rollouts.chat.written_reply import reply_ids
 from rollouts.collection.group_runner import GroupRunner, Round
 from rollouts.engines.base import Request, Sampling
 from rollouts.errors import CoppiceError
+from rollouts.images.references import resolved
 from rollouts.policy import Policy, Sampler, recorded_rollout
 from rollouts.prompts.demonstrations import PLAIN_PROVIDERS, conversation_of, is_learnt
 from rollouts.prompts.tasks import Tasks
@@ -70,8 +71,8 @@ class Demonstrator:
         try:
             if self._may_add_text and prompt and prompt.assistant:
                 silent = Sampler(_Reciter(version, [min(self._chat.stop_ids)]), self._chat, Sampling())
-                task = replace(task, messages=await self._runner.opening(task, silent))
-            messages = conversation_of(prompt, task, row)
+                task = replace(task, messages=await self._runner.opening(await tasks.load(index), silent))
+            messages = await resolved(conversation_of(prompt, task, row), tasks.images)
             if not tools and any("tool_calls" in each for each in messages):
                 raise CoppiceError("It calls tools, so it needs their schemas in a 'tools' column.")
             for place, message in enumerate(messages):

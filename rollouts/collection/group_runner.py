@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rollouts.collection.deterministic_batching import DeterministicBatcher, Room
 from rollouts.collection.faults import FaultWatch
@@ -12,9 +14,13 @@ from rollouts.collection.seeds import derive_seed
 from rollouts.crashes import noting_crashes
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import Abandoned, ContextFull, InfrastructureError
+from rollouts.images.content import normalized_messages, text_of
+from rollouts.images.image import BadImage
+from rollouts.images.references import hashes_in, without_urls
 from rollouts.policy import Policy, Sampler, exchanges_of, recorded_rollout
 from rollouts.prompts.tasks import Tasks
 from rollouts.providers.base import Provider
+from rollouts.providers.results import LEFT_OUT
 from rollouts.redaction import Redactor, shortened
 from rollouts.rewards.assignments import assignment_of
 from rollouts.rewards.scorer import Scorer
@@ -45,21 +51,31 @@ class Round:
 
 class GroupRunner:
     def __init__(
-        self, name: str, spec: EnvironmentSpec, provider: Provider, scorer: Scorer, redact: Redactor
+        self,
+        name: str,
+        spec: EnvironmentSpec,
+        provider: Provider,
+        scorer: Scorer,
+        redact: Redactor,
+        notify: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
         self.spec, self.provider = spec, provider
-        self._scorer, self._redact = scorer, redact
+        self._name, self._scorer, self._redact, self._notify = name, scorer, redact, notify
         self._slots = asyncio.Semaphore(spec.max_concurrency)
         self._room = Room(spec.max_concurrency)
         self._faults = FaultWatch(name, spec.max_error_rate)
 
     async def play(self, tasks: Tasks, index: int, round_: Round, seed: int) -> Group:
-        task, row = replace(tasks[index], seed=seed % 2**31, held_out=round_.held_out), tasks.whole_row(index)
+        task = replace(await tasks.load(index), seed=seed % 2**31, held_out=round_.held_out)
         async with asyncio.TaskGroup() as siblings:
             seeds = (derive_seed(seed, sibling) for sibling in range(round_.size))
             playing = [self._begin(siblings, task, round_, each) for each in seeds]
         rollouts = [each.result() for each in playing]
-        assignment = assignment_of(self.spec, row, round_.step, round_.total_steps, task.messages)
+        await self._warn_of_unseen_images(task, rollouts)
+        row = tasks.whole_row(index)
+        assignment = assignment_of(
+            self.spec, row, round_.step, round_.total_steps, task.messages, tasks.images
+        )
         await self._scorer.score(assignment, rollouts)
         return Group(index, [self._redacted(rollout) for rollout in rollouts])
 
@@ -69,6 +85,20 @@ class GroupRunner:
         async with self._slots:
             await self.provider.play(task, policy)
         return exchanges_of(policy)[0].asked
+
+    async def _warn_of_unseen_images(self, task: Task, rollouts: list[Rollout]) -> None:
+        """Once in a job."""
+        if not (notify := self._notify):
+            return
+        asked = [message for rollout in rollouts for call in rollout.calls for message in call.messages[:-1]]
+        if asked and hashes_in(task.messages) and not hashes_in(asked):
+            cause = "its agent sent none of the prompt's. It must pass the task's messages on with their image parts"
+        elif any(LEFT_OUT in text_of(message.get("content")) for message in asked):
+            cause = f"it reads only text, so it got '{LEFT_OUT}' in their place"
+        else:
+            return
+        self._notify = None
+        await notify(f"The model was not shown the images of task {task.index} of '{self._name}': {cause}.")
 
     def _begin(
         self, siblings: asyncio.TaskGroup, task: Task, round_: Round, seed: int
@@ -113,11 +143,14 @@ class GroupRunner:
             async with asyncio.timeout(self.spec.rollout_timeout) as deadline:
                 with awaiting(f"a rollout of task {task.index}", waits_for_others=True):
                     outcome = await self.provider.play(task, policy)
+            outcome = replace(
+                outcome, messages=normalized_messages(outcome.messages), info=_by_hash(outcome.info)
+            )
         except TimeoutError:
             if not deadline.expired():
                 raise
             fault = "timeout", f"It was given up at its deadline of {self.spec.rollout_timeout:g} s."
-        except InfrastructureError as error:
+        except (InfrastructureError, BadImage) as error:
             if isinstance(error, Abandoned) and may_offer_again:
                 raise
             fault = "error", f"The environment failed. {error}"
@@ -159,3 +192,10 @@ class GroupRunner:
 def _is_fault(outcome: object) -> bool:
     """A timeout is none: a deadline that was missed once is not waited for again."""
     return isinstance(outcome, Rollout) and outcome.stop_reason == "error"
+
+
+def _by_hash(info: dict[str, Any]) -> dict[str, Any]:
+    """So that an image in a tool's state is stored once, and not with every rollout."""
+    with suppress(BadImage):
+        return dict(without_urls(info))
+    return info

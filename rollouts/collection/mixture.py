@@ -91,7 +91,7 @@ async def open_mixture(
                 await notify(notice)
             provider = await stack.enter_async_context(source.spec.provider.open(resources))
             spec = await _within_descriptors(source, spare_descriptors() // len(sources), notify)
-            runner = GroupRunner(source.name, spec, provider, scorer, Redactor(source.secrets))
+            runner = GroupRunner(source.name, spec, provider, scorer, Redactor(source.secrets), notify)
             tasks, held_out = source.tasks, source.held_out
             if tasks is None:
                 tasks = await _discovered(source, runner, held_out=False)

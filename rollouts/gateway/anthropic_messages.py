@@ -8,6 +8,7 @@ from rollouts.gateway.dialect import Dialect, called_functions, event, new_id, t
 from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.refusals import Overflow, Refusal
 from rollouts.gateway.toolbox import Origin
+from rollouts.images.content import joined
 from rollouts.policy import Exchange
 from rollouts.types import Message
 
@@ -108,14 +109,14 @@ class AnthropicMessages(Dialect):
 
     def _read_results_and_text(self, role: str, blocks: list[Fields]) -> list[Message]:
         results: list[Message] = []
-        texts = []
+        pieces = []
         for block in blocks:
             if block.raw.get("type") == "tool_result":
-                id_, content = block.need("tool_use_id", str), block.text("content", self._block_text)
+                id_, content = block.need("tool_use_id", str), block.content("content", self._block_text)
                 results.append({"role": "tool", "tool_call_id": id_, "content": content})
             else:
-                texts.append(self._block_text(block))
-        return results + ([{"role": role, "content": "\n".join(texts)}] if texts else [])
+                pieces.append(block.piece(self._block_text))
+        return results + ([{"role": role, "content": joined(pieces)}] if pieces else [])
 
     def _block_text(self, block: Fields) -> str:
         """A tool that the conversation loads is defined in place, as Anthropic's servers do it."""

@@ -9,6 +9,7 @@ from rollouts.gateway.dialect import Dialect, called_functions, event, new_id, t
 from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.refusals import Overflow
 from rollouts.gateway.toolbox import Origin, Toolbox, checked_function, custom_as_function, custom_input
+from rollouts.image_tokens import plain_ids
 from rollouts.policy import Exchange, sampler_of
 from rollouts.types import Call, Message
 
@@ -63,10 +64,10 @@ class ChatCompletions(Dialect):
             },
         }
         if self._with_ids:
-            answer["prompt_token_ids"], choice["token_ids"] = call.prompt_ids, call.output_ids
+            answer["prompt_token_ids"], choice["token_ids"] = plain_ids(call.prompt_ids), call.output_ids
         if (self._with_ids or self._tokens_as_ids) and not self.streams:
             # Where NeMo Gym's `vllm_model` server looks for them. Otherwise it would tokenise afresh.
-            message["prompt_token_ids"] = call.prompt_ids
+            message["prompt_token_ids"] = plain_ids(call.prompt_ids)
             message["generation_token_ids"] = call.output_ids
             message["generation_log_probs"] = call.logprobs
         return answer
@@ -114,7 +115,10 @@ class ChatCompletions(Dialect):
 
 def _read_message(fields: Fields) -> Message:
     role = fields.choice("role", "system", "developer", "user", "assistant", "tool")
-    message: Message = {"role": role, "content": fields.text("content")}
+    message: Message = {
+        "role": role,
+        "content": (fields.text if role == "assistant" else fields.content)("content"),
+    }
     if role == "tool":
         message["tool_call_id"] = fields.get("tool_call_id", str, "")
     elif role == "assistant":

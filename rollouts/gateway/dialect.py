@@ -12,6 +12,7 @@ from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.output_format import format_instruction
 from rollouts.gateway.refusals import Overflow, Refusal
 from rollouts.gateway.toolbox import Toolbox
+from rollouts.images.content import joined
 from rollouts.policy import Exchange
 from rollouts.types import Message
 
@@ -92,7 +93,7 @@ def _with_instruction(messages: list[Message], instruction: str) -> list[Message
     if not instruction:
         return messages
     own = [each["content"] for each in messages[:1] if each["role"] == "system"]
-    return [{"role": "system", "content": "\n\n".join([*own, instruction])}, *messages[len(own) :]]
+    return [{"role": "system", "content": joined([*own, instruction], "\n\n")}, *messages[len(own) :]]
 
 
 def _for_templates(messages: list[Message]) -> list[Message]:
@@ -106,7 +107,10 @@ def _for_templates(messages: list[Message]) -> list[Message]:
         elif message.get("tool_call_id") in names:
             message = {**message, "name": names[message["tool_call_id"]]}
         if len(ready) == 1 and ready[0]["role"] == message["role"] == "system":
-            ready[0] = {"role": "system", "content": f"{ready[0]['content']}\n\n{message['content']}"}
+            ready[0] = {
+                "role": "system",
+                "content": joined([ready[0]["content"], message["content"]], "\n\n"),
+            }
         else:
             ready.append(message)
     return ready

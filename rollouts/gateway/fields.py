@@ -5,6 +5,9 @@ from typing import Any, TypeVar
 
 from rollouts.chat.json_values import read_json
 from rollouts.gateway.refusals import BadField
+from rollouts.images.content import Content, Part, as_reference, is_image_part, joined
+from rollouts.images.image import BadImage
+from rollouts.images.references import image_of
 from rollouts.redaction import shortened
 
 T = TypeVar("T")
@@ -61,10 +64,27 @@ class Fields:
             return "\n".join(map(read_part or Fields.part_text, self.objects(name)))
         return self.get(name, str, "")
 
+    def content(self, name: str, read_text: Callable[["Fields"], str] | None = None) -> Content:
+        """As `text`, where images may stand too."""
+        parts = self.raw.get(name)
+        if isinstance(parts, list) and any(map(is_image_part, parts)):
+            return joined(part.piece(read_text) for part in self.objects(name))
+        return self.text(name, read_text)
+
+    def piece(self, read_text: Callable[["Fields"], str] | None = None) -> str | Part:
+        if not is_image_part(self.raw):
+            return (read_text or Fields.part_text)(self)
+        try:
+            image_of(found := as_reference(self.raw))  # A hash alone opens nothing.
+        except BadImage as error:
+            raise BadField(self._path, str(error)) from None
+        return found
+
     def part_text(self) -> str:
         kind = self.need("type", str)
         if kind not in _TEXT_PARTS:
-            raise self.bad("type", f"'{shortened(kind, 80)}' is not supported. The model reads only text.")
+            allowed = "Only text may stand here" if is_image_part(self.raw) else "Send text or images"
+            raise self.bad("type", f"'{shortened(kind, 80)}' is not supported. {allowed}.")
         return self.need(_TEXT_PARTS[kind], str)
 
     def arguments(self, name: str) -> Json:

@@ -82,7 +82,7 @@ def read_items(items: list[Fields], toolbox: Toolbox) -> list[Message]:
                 reply_without().setdefault("tool_calls", []).append(_read_call(kind, item))
             case _ if kind in (*_OUTPUTS, "tool_search_output"):
                 result = (
-                    item.text("output") if kind in _OUTPUTS else definitions(item) or "No tool was found."
+                    item.content("output") if kind in _OUTPUTS else definitions(item) or "No tool was found."
                 )
                 messages.append(
                     {"role": "tool", "tool_call_id": item.need("call_id", str), "content": result}
@@ -92,11 +92,11 @@ def read_items(items: list[Fields], toolbox: Toolbox) -> list[Message]:
             case "additional_tools":
                 messages.append({"role": "system", "content": f"You can now also use:\n{definitions(item)}"})
             case "agent_message":
-                messages.append({"role": "user", "content": item.text("content", _agents_text)})
+                messages.append({"role": "user", "content": item.content("content", _agents_text)})
             case _ if item.choice("role", "system", "developer", "user", "assistant") == "assistant":
                 reply_without("content")["content"] = item.text("content")
             case _:
-                messages.append({"role": item.raw["role"], "content": item.text("content")})
+                messages.append({"role": item.raw["role"], "content": item.content("content")})
     return messages
 
 

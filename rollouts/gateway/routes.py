@@ -1,5 +1,6 @@
 """The gateway's routes, and how a request names its rollout."""
 
+import asyncio
 import functools
 
 from aiohttp import web
@@ -16,9 +17,12 @@ from rollouts.gateway.dialect import Dialect
 from rollouts.gateway.fields import Fields, Json
 from rollouts.gateway.refusals import BadField, Refusal, Unauthorized
 from rollouts.gateway.responses import Responses
+from rollouts.images.content import is_image_part
+from rollouts.images.references import references_in
 from rollouts.policy import prompt_length
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 64 * 2**20
+MAX_IMAGES = 256
 _ACCESSES = web.AppKey("accesses", Accesses)
 _DIALECTS: dict[str, type[Dialect]] = {
     "chat/completions": ChatCompletions,
@@ -49,15 +53,24 @@ def application(accesses: Accesses) -> web.Application:
 async def _generate(dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
     body, access = await _admit(request)
     try:
-        parsed = dialect(body, access)
+        parsed = await _parsed(dialect, request, body, access)
     except BadField as refusal:
         access.record_refusal(refusal)
         raise
     return await deliver(request, parsed)
 
 
+async def _parsed(dialect: type[Dialect], request: web.Request, body: Fields, access: Access) -> Dialect:
+    if b"image" not in await request.read():
+        return dialect(body, access)
+    conversation = [body.raw.get("messages"), body.raw.get("input")]
+    if (count := len(list(references_in(conversation, is_image_part)))) > MAX_IMAGES:
+        raise BadField("body", f"It has {count} images, and the limit is {MAX_IMAGES}.")
+    return await asyncio.to_thread(dialect, body, access)  # Decoding them would stall every other rollout.
+
+
 async def _count_tokens(request: web.Request) -> web.Response:
-    dialect = AnthropicMessages(*await _admit(request))
+    dialect = await _parsed(AnthropicMessages, request, *await _admit(request))
     try:
         tokens = prompt_length(dialect.access.policy, dialect.messages, dialect.tools)
     except (ContextFull, TemplateRefusal) as error:

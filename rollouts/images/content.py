@@ -11,6 +11,8 @@ from rollouts.images.references import Reference, image_of, is_reference, refere
 Part: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Part]
 IMAGE_TYPES = ("image", "image_url", "input_image")
+IMAGE_KEYS = ("image_url", "image", "url", "source", "data", "bytes", "path", "file_id")
+"""Where the many kinds of image part hold theirs."""
 
 
 def text_of(content: Any, *, image: str = "") -> str:
@@ -27,8 +29,11 @@ def parts_of(content: Content | None) -> list[Part]:
 
 def joined(pieces: Iterable[Content | Part | None], separator: str = "\n") -> Content:
     """Texts, parts and whole contents as one content. `separator` goes between texts that meet."""
+    given = list(pieces)
+    if len(texts := [each for each in given if isinstance(each, str)]) == len(given):
+        return separator.join(texts)
     parts: list[Part] = []
-    for piece in pieces:
+    for piece in given:
         for part in [piece] if isinstance(piece, dict) else parts_of(piece):
             if part["type"] == "text" and parts and parts[-1]["type"] == "text":
                 parts[-1] = {"type": "text", "text": parts[-1]["text"] + separator + part["text"]}
@@ -61,7 +66,7 @@ def as_reference(value: Any) -> Part:
         case {"data": str(data)} if not data.startswith("data:"):
             return as_reference(f"data:;base64,{data}")
         case dict():
-            for key in ("image_url", "image", "url", "source", "data", "bytes", "path"):
+            for key in IMAGE_KEYS:
                 if value.get(key) is not None:
                     return as_reference(value[key])
     raise BadImage("An image part holds no image. Give it one as a data: URL.")

@@ -36,14 +36,13 @@ def is_reference(value: object) -> bool:
     return isinstance(sha256 := value.get("sha256"), str) and bool(_HASH.fullmatch(sha256))
 
 
-def references_in(value: Any) -> Iterator[dict[str, Any]]:
+def references_in(value: Any, is_wanted: Callable[[Any], bool] = is_reference) -> Iterator[Any]:
     """Those anywhere in a JSON value, in order, with repeats."""
-    if is_reference(value):
+    if is_wanted(value):
         yield value
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            if not isinstance(each, str):
-                yield from references_in(each)
+            yield from references_in(each, is_wanted)
 
 
 def hashes_in(value: Any) -> list[str]:

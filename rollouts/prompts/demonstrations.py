@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from rollouts.chat.json_values import read_json
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
-from rollouts.prompts.templates import Prompt, as_messages, messages_for_agent, render, template_columns
+from rollouts.images.content import text_of
+from rollouts.images.references import hashes_in
+from rollouts.prompts.columns import column_of
+from rollouts.prompts.images import with_images
+from rollouts.prompts.templates import (
+    Prompt,
+    as_messages,
+    messages_for_agent,
+    render_content,
+    template_columns,
+)
 from rollouts.types import Message, Row, Task
 
 CONVERSATION_COLUMNS = ("messages", "conversations")
@@ -25,7 +35,12 @@ def for_demonstrations(spec: EnvironmentSpec, columns: Sequence[str]) -> Environ
     # Every rollout of these providers begins with the system prompt. An agent's conversations have their own.
     system = spec.prompt.system if spec.prompt and spec.provider.kind in PLAIN_PROVIDERS else None
     fits = system and all(column.casefold() in known for column in template_columns(system))
-    return EnvironmentSpec(prompt=Prompt(system=system) if fits else None)
+    images = [
+        name for name in (spec.prompt.images if spec.prompt else ()) if column_of(name.casefold(), known)
+    ]
+    return EnvironmentSpec(
+        prompt=Prompt(system=system if fits else None, images=images) if fits or images else None
+    )
 
 
 def has_conversations(columns: Sequence[str]) -> bool:
@@ -36,12 +51,12 @@ def conversation_of(prompt: Prompt | None, task: Task, row: Row) -> list[Message
     """It ends with the last turn to be learnt."""
     if prompt and prompt.assistant:
         empty = [name for name in sorted(template_columns(prompt.assistant)) if row.get(name) in (None, "")]
-        reply = render(prompt.assistant, row)
-        if not reply.strip() or (empty and "{%" not in prompt.assistant):
+        reply = render_content(prompt.assistant, row)
+        if not text_of(reply, image="image").strip() or (empty and "{%" not in prompt.assistant):
             raise CoppiceError(f"It has no value for prompt.assistant{f' in {empty[0]!r}' if empty else ''}.")
         messages = [*messages_for_agent(task), {"role": "assistant", "content": reply}]
     else:
-        messages = _from_column(task, row)
+        messages = _from_column(task, row, prompt.images if prompt else ())
     while messages and not is_learnt(messages[-1]):
         messages.pop()
     if not messages:
@@ -49,6 +64,8 @@ def conversation_of(prompt: Prompt | None, task: Task, row: Row) -> list[Message
     first = next(place for place, each in enumerate(messages) if is_learnt(each))
     if all(each["role"] == "system" for each in messages[:first]):
         raise CoppiceError("Its reply answers nothing. Set the environment's prompt.user.")
+    if hashes_in([each for each in messages if is_learnt(each)]):
+        raise CoppiceError("An assistant turn holds an image, and a model can learn to write only text.")
     return _with_plain_calls(messages)
 
 
@@ -57,11 +74,12 @@ def is_learnt(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
-def _from_column(task: Task, row: Row) -> list[Message]:
+def _from_column(task: Task, row: Row, image_columns: Sequence[str]) -> list[Message]:
     column = next((name for name in CONVERSATION_COLUMNS if row.get(name) is not None), None)
     messages = as_messages(row[column], column) if column else []
     if messages and messages[0]["role"] == "assistant":
-        return [*task.messages, *messages]
+        return [*task.messages, *with_images(messages, row, ())]
+    messages = messages and with_images(messages, row, image_columns)
     if messages and task.messages and task.messages[0]["role"] == "system":  # As a rollout would begin.
         return [task.messages[0], *messages[messages[0]["role"] == "system" :]]
     return messages

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +18,16 @@ from rollouts.chat.visibility import (
 )
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
-from rollouts.images.references import ImageSource
+from rollouts.images.content import text_messages
+from rollouts.images.marks import is_image
+from rollouts.images.references import (
+    ImageSource,
+    hashes_in,
+    is_reference,
+    references_in,
+    resolved,
+    with_urls,
+)
 from rollouts.prompts.columns import cell, without
 from rollouts.prompts.templates import opening_messages
 from rollouts.types import Row, Task
@@ -35,6 +46,9 @@ class Tasks:
                 self._hidden.update(names if self._hidden.intersection(names) else ())
         self._by_roles: dict[tuple[str, ...], int] = {}
         self._with_markup: set[int] = set()
+        self.with_images: list[int] = []
+        """After `check`: the tasks whose prompt has an image."""
+        self._unshown: dict[str, int] = {}
 
     @property
     def columns(self) -> list[str]:
@@ -50,7 +64,17 @@ class Tasks:
     def __len__(self) -> int:
         return len(self.rows)
 
+    async def load(self, index: int) -> Task:
+        """As a provider gets it: its messages carry their images, and its row has them as `data:` URLs."""
+        task = self[index]
+        try:
+            parts: list[Any] = await resolved([task.messages, task.row, task.hidden], self.images)
+        except CoppiceError as error:
+            raise CoppiceError(f"Task {index} of dataset '{self.name}' cannot be played. {error}") from None
+        return replace(task, messages=parts[0], row=with_urls(parts[1]), hidden=with_urls(parts[2]))
+
     def __getitem__(self, index: int) -> Task:
+        """Stored images are only named in it."""
         row = self._respelled(self.rows[index])
         try:
             messages = opening_messages(
@@ -71,14 +95,38 @@ class Tasks:
             is_nested = "." in name and name not in self._columns and name not in self._respellings
             if is_nested and all(cell(row, name) is None for row in self.rows):
                 raise CoppiceError(f"No row of dataset '{self.name}' has a value at '{name}'.")
+        self.with_images.clear()
         for index in range(len(self)):
-            messages = self[index].messages
+            self._note_images(task := self[index])
+            messages = text_messages(task.messages)
             self._by_roles[tuple(each["role"] for each in messages)] = index
             if any(may_be_templated(each) for each in messages):
                 self._with_markup.add(index)
+        if self.spec.prompt and self.spec.prompt.images and not self.with_images:
+            raise CoppiceError(
+                f"No row of dataset '{self.name}' has an image in the columns of prompt.images."
+            )
+
+    def _note_images(self, task: Task) -> None:
+        if shown := hashes_in(task.messages):
+            self.with_images.append(task.index)
+        if (
+            self.spec.provider.kind == "single_turn"
+        ):  # Any other provider is given the row, and may show them.
+            for column, value in task.row.items():
+                for image in references_in(value, is_image):
+                    if not shown or (is_reference(image) and image["sha256"] not in shown):
+                        self._unshown.setdefault(column, task.index)
 
     def warnings(self) -> list[str]:
-        found = []
+        """After `check`."""
+        found = [
+            f"Column '{column}' of dataset '{self.name}' holds images that the model is not shown, as in task "
+            f"{index}. Name it in prompt.images, or in hidden_columns if it is only for rewards."
+            for column, index in self._unshown.items()
+        ]
+        if self.spec.prompt and self.spec.prompt.images and (lacking := len(self) - len(self.with_images)):
+            found.append(f"{lacking:,} of the {len(self):,} tasks of dataset '{self.name}' have no image.")
         for name in dict.fromkeys(self.spec.answer_columns()):
             if isinstance(value := cell(self.whole_row(0), name), dict) and value:
                 parts = ", ".join(f"'{name}.{key}'" for key in list(value)[:10])
@@ -90,10 +138,16 @@ class Tasks:
 
     def check_against(self, chat: ChatFormat) -> None:
         """After `check`: tries the chat template on each order of roles, which decides what it refuses or drops."""
+        if self.with_images and not getattr(chat, "sees_images", False):
+            raise CoppiceError(
+                f"Task {self.with_images[0]} of dataset '{self.name}' has an image, and the model reads only text. "
+                "Choose a vision-language model."
+            )
         marker, end, examples = reply_marker(chat), question_end(chat), set(self._by_roles.values())
         for index in sorted(examples | self._with_markup):
             try:
-                check_not_templated(marker, end, messages := self[index].messages)
+                messages = text_messages(self[index].messages, image="image")
+                check_not_templated(marker, end, messages)
                 if index in examples and any(each["role"] != "system" for each in messages):
                     check_shown(chat, messages, [])
             except CoppiceError as error:

@@ -11,6 +11,10 @@ from pydantic import AfterValidator, Field
 
 from rollouts.chat.json_values import read_json
 from rollouts.errors import CoppiceError
+from rollouts.images.content import Content, is_image_part
+from rollouts.images.image import BadImage
+from rollouts.images.marks import Marks
+from rollouts.prompts.images import with_images
 from rollouts.prompts.template_host import jinja, rendered
 from rollouts.prompts.template_process import TemplateProcess
 from rollouts.schema import Settings
@@ -96,6 +100,16 @@ class Prompt(Settings):
     """The user's message. Without it, the row's `messages` or `prompt` column is used."""
     assistant: Template | None = Field(None, exclude_if=lambda text: text is None)
     """The reply that `loss: sft` trains on. Without it, the assistant's turns in a `messages` column are."""
+    images: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], max_length=64, exclude_if=lambda names: not names
+    )
+    """Columns whose images come before the user's text, for a vision-language model. A cell may hold a list."""
+
+    def templates(self) -> dict[str, str]:
+        return {role: text for role in ("system", "user", "assistant") if (text := getattr(self, role))}
+
+
+_NO_PROMPT = Prompt()
 
 
 @functools.lru_cache(maxsize=64)
@@ -110,17 +124,37 @@ def render(template: str, row: Row) -> str:
         raise CoppiceError(f"the template failed: {error}") from None
 
 
+def render_content(template: str, row: Row) -> Content:
+    """An image that the template writes stands there as an image."""
+    marks, named = Marks(), _names_in(template)
+    try:
+        marked = marks.put_in(row if "row" in named else {name: row[name] for name in named if name in row})
+    except BadImage as error:
+        raise CoppiceError(f"the template was given no usable image. {str(error).rstrip('.')}") from None
+    return marks.content(render(template, marked))
+
+
+@functools.lru_cache(maxsize=64)
+def _names_in(template: str) -> frozenset[str]:
+    return frozenset(name.name for name in jinja.parse(template).find_all(nodes.Name))
+
+
 def opening_messages(prompt: Prompt | None, row: Row, *, from_columns: bool = True) -> list[Message]:
     """Without `from_columns`, only what the templates say, which may be nothing."""
-    system = [{"role": "system", "content": render(prompt.system, row)}] if prompt and prompt.system else []
-    if prompt and prompt.user:
-        return [*system, {"role": "user", "content": render(prompt.user, row)}]
-    if not from_columns:
+    prompt = prompt or _NO_PROMPT
+    system = [{"role": "system", "content": render_content(prompt.system, row)}] if prompt.system else []
+    if prompt.user:
+        return with_images(
+            [*system, {"role": "user", "content": render_content(prompt.user, row)}], row, prompt.images
+        )
+    if not from_columns and not prompt.images:
         return system
     column = next((name for name in PROMPT_COLUMNS if row.get(name) is not None), None)
     if column is None:
+        if from_columns and len(messages := with_images(system, row, prompt.images)) > len(system):
+            return messages
         raise CoppiceError("it has no value in a 'messages' or 'prompt' column")
-    messages = as_messages(row[column], column)
+    messages = with_images(as_messages(row[column], column), row, prompt.images)
     if (
         column == "conversations"
         and messages[0]["role"] != "system"
@@ -161,12 +195,17 @@ def offered_tools(row: Row) -> list[dict[str, Any]]:
 def is_plain_text(prompt: Prompt | None, row: Row) -> bool:
     """Whether the opening is just a string in the `prompt` column, for which TRL passes strings to rewards."""
     text = row.get("prompt")
-    if (prompt and prompt.user) or row.get("messages") is not None or not isinstance(text, str):
+    if (
+        (prompt and (prompt.user or prompt.images))
+        or row.get("messages") is not None
+        or not isinstance(text, str)
+    ):
         return False
     return as_messages(text, "prompt") == [{"role": "user", "content": text}]
 
 
 def as_messages(value: Any, column: str) -> list[Message]:
+    """Image parts are left as they were written, for `with_images`."""
     if isinstance(value, str):
         try:  # A spreadsheet's cell can hold a conversation only as JSON text.
             return as_messages(read_json(value) if value.lstrip().startswith("[") else None, column)
@@ -175,13 +214,17 @@ def as_messages(value: Any, column: str) -> list[Message]:
                 return [{"role": "user", "content": value}]
     elif isinstance(value, list) and value and all(map(_is_message, value)):
         return [_plain(message) for message in value]
-    raise CoppiceError(f"column '{column}' is not a list of messages, each with a role and text as content")
+    raise CoppiceError(
+        f"column '{column}' is not a list of messages, each with a role and text or images as content"
+    )
 
 
 def _is_message(value: Any) -> bool:
     if not isinstance(value, dict) or not isinstance(_plain(value).get("role"), str):
         return False
-    return isinstance(_plain(value).get("content"), str) or bool(value.get("tool_calls"))
+    content = _plain(value).get("content")
+    has_images = isinstance(content, list) and any(map(is_image_part, content))
+    return isinstance(content, str) or has_images or bool(value.get("tool_calls"))
 
 
 def _plain(message: Message) -> Message:
@@ -197,7 +240,8 @@ def _plain(message: Message) -> Message:
         )
     parts = plain.get("content")
     if isinstance(parts, list) and all(
-        isinstance(each, dict) and isinstance(each.get("text"), str) for each in parts
+        isinstance(each, dict) and isinstance(each.get("text"), str) and not is_image_part(each)
+        for each in parts
     ):
         plain["content"] = "\n".join(part["text"] for part in parts)
     return plain

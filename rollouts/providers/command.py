@@ -13,6 +13,7 @@ from pydantic import Field
 from rollouts.crashes import note_agents_end, note_verifiers_end
 from rollouts.errors import CoppiceError, InfrastructureError
 from rollouts.gateway.access import Access
+from rollouts.images.content import openai_messages, text_of
 from rollouts.policy import Policy, answering_exchange, exchanges_of
 from rollouts.prompts.templates import messages_for_agent
 from rollouts.providers.agent_ending import stop_reason_of
@@ -183,4 +184,7 @@ def _gateway_variables(access: Access) -> dict[str, str]:
 def _prompt_files(task: Task) -> dict[str, str]:
     messages = messages_for_agent(task)
     request = next((each.get("content", "") for each in reversed(messages) if each["role"] == "user"), "")
-    return {"COPPICE_PROMPT_FILE": request, "COPPICE_MESSAGES_FILE": json.dumps(messages)}
+    return {
+        "COPPICE_PROMPT_FILE": text_of(request),
+        "COPPICE_MESSAGES_FILE": json.dumps(openai_messages(messages)),
+    }

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from rollouts.sandbox.images import with_openable_urls
 from rollouts.sandbox.values import awaited, json_values
 
 LIFECYCLE = ("reset", "close")
@@ -31,16 +32,17 @@ class Host:
     def describe(self) -> list[dict[str, Any]]:
         return [_schema(name, tool, self._arguments[name]) for name, tool in self._tools.items()]
 
-    def start(self, task: dict[str, Any]) -> str:
-        """The text that `reset` returned, if any."""
+    def start(self, task: dict[str, Any]) -> Any:
+        """The text or images that `reset` returned, if any."""
         if not self._class:
             return ""
+        task = with_openable_urls(task, {})
         self._owner = _call_with_task(self._class, task)
         opening = _call_with_task(self._owner.reset, task) if hasattr(self._owner, "reset") else None
-        return opening if isinstance(opening, str) else ""
+        return opening if isinstance(opening, str) else _with_images(json_values(opening)) or ""
 
-    def call(self, name: str, arguments: dict[str, Any], limit: int) -> tuple[str, str | None]:
-        """The tool's result as text, and what it raised. Mistakes come back as text too, for the model to learn."""
+    def call(self, name: str, arguments: dict[str, Any], limit: int) -> tuple[Any, str | None]:
+        """The tool's result, and what it raised. Mistakes come back as text, for the model to learn."""
         if name not in self._tools:
             return f"Error: there is no tool named '{name}'. The tools are: {', '.join(self._tools)}.", None
         try:
@@ -52,7 +54,9 @@ class Host:
         values = {str(fields[field].alias): value for field, value in checked}
         try:
             result = awaited(getattr(self._owner, name)(**values))
-            text = result if isinstance(result, str) else json.dumps(json_values(result), ensure_ascii=False)
+            if _with_images(plain := json_values(result)):
+                return plain, None
+            text = result if isinstance(result, str) else json.dumps(plain, ensure_ascii=False)
         except Exception as error:
             raised = type(error).__name__
             text = f"Error: {raised}: {error}"
@@ -70,6 +74,11 @@ class Host:
         if hasattr(self._owner, "close"):
             awaited(self._owner.close())
         return state
+
+
+def _with_images(value: Any) -> Any:
+    """A JSON value, if it may hold an image. The collector reads it."""
+    return value if re.search(r'"data:image/|"mimeType": "image/', json.dumps(value)) else None
 
 
 def _call_with_task(function: Callable[..., Any], task: dict[str, Any]) -> Any:

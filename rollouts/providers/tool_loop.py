@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rollouts.errors import ContextFull
+from rollouts.images.content import Content
 from rollouts.policy import Policy
-from rollouts.redaction import shortened
+from rollouts.providers.results import fitted
 from rollouts.runtime.progress import awaiting
 from rollouts.types import Message, Outcome, ToolCall
 
 
 @dataclass(frozen=True)
 class ToolResult:
-    text: str
+    content: Content
     done: bool = False
     """The environment has ended the episode, so no further call may reach it."""
 
@@ -53,13 +54,14 @@ async def converse(
         if not reply.tool_calls:
             return Outcome(messages, reply.finish_reason)
         for call in reply.tool_calls:
+            content: Content
             if call.error:
-                result, text = None, f"Error: {call.error}"
+                result, content = None, f"Error: {call.error}"
             else:
                 with awaiting(f"the tool '{call.name[:80]}'"):
                     result = await run_tool(call)
-                text = shortened(result.text, limits.max_result_chars)
-            messages.append({"role": "tool", "name": call.name, "content": text})
+                content = fitted(result.content, policy, limits.max_result_chars)
+            messages.append({"role": "tool", "name": call.name, "content": content})
             if result and result.done:
                 return Outcome(messages, "stop")
     return Outcome(messages, "max_turns")

@@ -10,8 +10,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rollouts.crashes import note_crash
+from rollouts.images.content import joined
+from rollouts.images.image import BadImage
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, ProviderSettings, Resources
+from rollouts.providers.results import as_content, fitted
 from rollouts.providers.tool_loop import ToolResult, converse
 from rollouts.redaction import shortened
 from rollouts.sandbox.codebase import UsesCodebase
@@ -92,17 +95,24 @@ class Tools(Provider):
         async with self._program.process() as process:
 
             async def run(call: ToolCall) -> ToolResult:
-                text, raised = await process.ask(
+                result, raised = await process.ask(
                     "call", name=call.name, arguments=call.arguments, limit=limit
                 )
                 if raised:
-                    note_crash(f"tool {call.name}", raised, shortened(text, limit).removeprefix("Error: "))
-                return ToolResult(text)
+                    note_crash(f"tool {call.name}", raised, shortened(result, limit).removeprefix("Error: "))
+                try:
+                    return ToolResult(as_content(result))
+                except BadImage as error:  # The model's arguments may be the cause, as of an exception.
+                    note_crash(f"tool {call.name}", "BadImage", str(error))
+                    return ToolResult(f"Error: {error}")
 
             messages = list(task.messages)
             if opening := await process.ask("start", task=task.row):
                 asked = messages.pop()["content"] if messages[-1]["role"] == "user" else ""
-                messages.append({"role": "user", "content": f"{asked}\n\n{opening}".lstrip()})
+                content = joined([asked, fitted(as_content(opening), policy)], "\n\n")
+                messages.append(
+                    {"role": "user", "content": content.lstrip() if isinstance(content, str) else content}
+                )
             outcome = await converse(policy, messages, self.schemas, run, self._config)
             return replace(outcome, info={"state": await process.ask("finish")})
 

@@ -14,6 +14,7 @@ from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import Tools
 from rollouts.collection.group_runner import Round
 from rollouts.engines.base import Sampling
+from rollouts.images.content import normalized_messages
 from rollouts.policy import Policy, Sampler
 from rollouts.remote.client import ChatClient
 from rollouts.remote.config import RemoteModel
@@ -38,6 +39,8 @@ class _NoTokenizer:
 
     context_length = 128_000
     """What agents are told to plan for. The server enforces its own."""
+    sees_images = True
+    """A server whose model does not will say so."""
 
     def opens_kept_reasoning(self, call: Call) -> bool:
         return False
@@ -86,7 +89,7 @@ class RemotePolicy(Policy):
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], deferred: Sequence[dict[str, Any]]
     ) -> tuple[list[Message], Tools, Exchange | None]:
         """With the exchange that these messages continue, unless the agent has added to its reply."""
-        asked, offered = self._redact(list(messages)), self._redact(list(tools))
+        asked, offered = self._redact(normalized_messages(messages)), self._redact(list(tools))
         earlier = self._history.repeated_by(asked, offered, list(deferred))
         known = earlier.as_repeated_in(asked) if earlier else []
         continued = earlier if earlier and known[-1] is earlier.reply.message else None

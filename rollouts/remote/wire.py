@@ -5,12 +5,15 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import httpx
 
 from rollouts.chat.json_values import read_json
 from rollouts.errors import InfrastructureError
+from rollouts.images.content import openai_messages, text_messages
+from rollouts.images.references import references_in
 from rollouts.redaction import shortened
 from rollouts.types import FinishReason, Message, Reply, ToolCall
 
@@ -107,6 +110,17 @@ def for_the_server(messages: Iterable[Message]) -> list[Message]:
         elif message["role"] == "tool":  # The API takes none that answers no call.
             plain["role"] = "user"
         ready.append(plain)
+    return openai_messages(_with_results_in_text(ready))
+
+
+def _with_results_in_text(messages: list[Message]) -> list[Message]:
+    """The API takes no image in a tool's result, so those of a turn's results follow as the user's."""
+    ready: list[Message] = []
+    for is_result, turns in groupby(messages, lambda each: each["role"] == "tool"):
+        turn = list(turns)
+        if is_result and (images := list(references_in(turn))):
+            turn = [*text_messages(turn, image="[image, shown below]"), {"role": "user", "content": images}]
+        ready += turn
     return ready
 
 

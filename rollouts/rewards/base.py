@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from rollouts.images.references import ImageSource
 from rollouts.types import Message, Rollout, Row, Score
 
 
@@ -19,6 +20,8 @@ class Assignment:
     step: int = 0
     total_steps: int | None = None
     is_single_turn: bool = False
+    images: ImageSource | None = None
+    """Where the row, the opening or the rollouts only name theirs."""
 
 
 class Reward(Protocol):

@@ -164,6 +164,8 @@ class Judge(Component):
     """The most tokens that the judge may write."""
     timeout: float = Field(120, gt=0, le=86_400)
     """Seconds that one verdict may take, retries included. Waits that the server asks for do not count."""
+    show_images: bool = Field(True, exclude_if=lambda shows: shows)
+    """Whether it is sent the images of the conversation and the rubric. Turn it off for a text-only judge."""
 
 
 class GroupJudge(Judge):

@@ -12,7 +12,7 @@ from rollouts.errors import CoppiceError
 from rollouts.redaction import shortened
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import GroupJudge
-from rollouts.rewards.judge import CUT_OFF, JudgeReward, as_evidence, open_judge
+from rollouts.rewards.judge import CUT_OFF, JudgeReward, open_judge
 from rollouts.rewards.verdicts import GROUP_RESPONSE_FORMAT, read_group_verdict
 from rollouts.types import Message, Rollout, Score
 
@@ -47,15 +47,16 @@ class GroupJudgeReward:
 
     async def score(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> list[Score]:
         # Rollouts that read alike are one entry, or their places in the list would give them advantages.
-        entries = [json.dumps(_entry(rollout)) for rollout in rollouts]
-        if len(distinct := sorted(set(entries))) > 1:
+        entries = [(json.dumps(entry), entry) for entry in map(_entry, rollouts)]
+        if len(distinct := dict(entries)) > 1:
             scores = await self._compare(assignment, distinct)
-            return [scores[entry] for entry in entries]
+            return [scores[text] for text, _ in entries]
         alone = await self._judge.score(assignment, rollouts[:1])
         note = {"compared": "No: it was graded alone, as its group has no rollout that differs from it."}
         return [replace(score, notes=score.notes | note) for score in alone for _ in rollouts]
 
-    async def _compare(self, assignment: Assignment, entries: list[str]) -> dict[str, Score]:
+    async def _compare(self, assignment: Assignment, by_text: dict[str, Any]) -> dict[str, Score]:
+        entries = sorted(by_text)
         # Seeded by the texts, so neither timing has a say nor can a text foresee an id.
         chance = random.Random(repr((assignment.step, entries)))
         for _ in range(ORDERS):
@@ -64,7 +65,7 @@ class GroupJudgeReward:
             shown = dict(zip(ids, chance.sample(entries, len(entries)), strict=True))
             try:
                 answer = await self._judge.consult(
-                    assignment, INSTRUCTIONS, _evidence(shown), GROUP_RESPONSE_FORMAT
+                    assignment, INSTRUCTIONS, _evidence(shown, by_text), GROUP_RESPONSE_FORMAT
                 )
             except CoppiceError as error:
                 return dict.fromkeys(entries, Score(error=str(error)))
@@ -108,9 +109,9 @@ def _entry(rollout: Rollout) -> dict[str, Any]:
     )
 
 
-def _evidence(shown: Mapping[str, str]) -> str:
-    entries = [{"id": id_, **json.loads(entry)} for id_, entry in shown.items()]
+def _evidence(shown: Mapping[str, str], by_text: Mapping[str, Any]) -> dict[str, Any]:
+    entries = [{"id": id_, **by_text[text]} for id_, text in shown.items()]
     turns = zip(*(entry["messages"] for entry in entries), strict=False)
     shared = [first for first, *_ in takewhile(lambda turn: turn.count(turn[0]) == len(turn), turns)]
     own = [{**entry, "messages": entry["messages"][len(shared) :]} for entry in entries]
-    return as_evidence({"shared": shared, "entries": own})
+    return {"shared": shared, "entries": own}

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import httpx
 
 from rollouts.errors import CoppiceError, InfrastructureError
-from rollouts.prompts.templates import render
+from rollouts.images.content import joined, openai_messages, parts_of
+from rollouts.images.references import references_in, replaced
+from rollouts.prompts.templates import render_content
 from rollouts.redaction import shortened
 from rollouts.rewards.base import Assignment
 from rollouts.rewards.config import Judge
@@ -52,9 +54,7 @@ class JudgeReward:
 
     async def _score_one(self, assignment: Assignment, rollout: Rollout) -> Score:
         try:
-            answer = await self.consult(
-                assignment, INSTRUCTIONS, as_evidence(rollout.messages), RESPONSE_FORMAT
-            )
+            answer = await self.consult(assignment, INSTRUCTIONS, rollout.messages, RESPONSE_FORMAT)
         except CoppiceError as error:
             return Score(error=str(error))
         points, reasons = read_verdict(answer.text)
@@ -66,12 +66,23 @@ class JudgeReward:
         return Score(points / 10, notes=notes)
 
     async def consult(
-        self, assignment: Assignment, instructions: str, evidence: str, response_format: dict[str, Any]
+        self, assignment: Assignment, instructions: str, evidence: Any, response_format: dict[str, Any]
     ) -> Answer:
         """The rubric follows the `instructions`. Raises `CoppiceError` if the server gives no answer."""
         config = self._config
-        instructions += render(config.rubric, assignment.row)
-        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": evidence}]
+        rubric = render_content(config.rubric, assignment.row)
+        shown = {each["sha256"]: each for each in references_in([rubric, evidence])}
+        labels = {sha256: f"[image {number}]" for number, sha256 in enumerate(shown, 1)}
+        instructions += "".join(part.get("text") or labels[part["sha256"]] for part in parts_of(rubric))
+        named = replaced(evidence, lambda each: {"type": "image", "label": labels[each["sha256"]]})
+        # Servers take images only from the user. Each is sent once, however many rollouts share it.
+        attached = [
+            piece for key, each in shown.items() for piece in (labels[key], each) if config.show_images
+        ]
+        question = joined([*attached, as_evidence(named)])
+        messages = openai_messages(
+            [{"role": "system", "content": instructions}, {"role": "user", "content": question}]
+        )
         body = {
             "model": config.model,
             "messages": messages,
@@ -85,7 +96,8 @@ class JudgeReward:
         except TimeoutError:
             raise InfrastructureError(f"The judge gave no verdict within {config.timeout:g} s.") from None
         if not response.is_success:
-            raise InfrastructureError(self._server.refusal(response))
+            hint = " If it reads only text, set its show_images to false." if attached else ""
+            raise InfrastructureError(self._server.refusal(response) + hint)
         return _read(response)
 
     async def _attempt(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rollouts.images.content import text_of
 from rollouts.types import Message
 
 REPETITIONS = 8
@@ -22,7 +23,7 @@ class Material:
     """Puts an answer in the form that the rewards want."""
 
     def said_by(self, role: str) -> list[str]:
-        return [str(each.get("content") or "") for each in self.opening if each["role"] == role]
+        return [text_of(each.get("content")) for each in self.opening if each["role"] == role]
 
 
 @dataclass(frozen=True)

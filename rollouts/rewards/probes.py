@@ -11,6 +11,7 @@ from typing import Literal
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
+from rollouts.images.references import resolved
 from rollouts.prompts.tasks import Tasks
 from rollouts.redaction import Redactor
 from rollouts.rewards.assignments import assignment_of
@@ -67,7 +68,7 @@ async def probe_rewards(
     rows = [tasks.whole_row(index) for index in tasks.subset(SAMPLED_ROWS)]
     spread = rows[:: max(1, len(rows) // PROBED_TASKS)][:PROBED_TASKS]  # Files are often sorted by label.
     try:
-        assignments = [assignment_of(spec, row) for row in spread]
+        assignments = [assignment_of(spec, row) for row in await resolved(spread, tasks.images)]
     except CoppiceError as error:
         raise CoppiceError(f"A task of dataset '{tasks.name}' has no prompt: {error}.") from None
     async with open_scorer(spec.rewards, secrets) as scorer:

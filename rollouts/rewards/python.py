@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rollouts.errors import InfrastructureError
+from rollouts.images.content import text_of
+from rollouts.images.references import images_in, references_in
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import Component, PythonReward
 from rollouts.sandbox.codebase import UsesCodebase
 from rollouts.sandbox.program import Program
-from rollouts.types import Rollout, Score
+from rollouts.types import Message, Rollout, Score
 
 # Imported before the pool forks, so that no call pays for it.
 BUILTIN_IMPORTS = {"math": "import rollouts.rewards.math_answers", "json_schema": "import jsonschema"}
@@ -39,12 +41,12 @@ async def open_function(
     label, host = f"Reward '{config.label}'", "rollouts.rewards.python_host"
     codebase = config._codebase if isinstance(config, RewardWithFiles) else None
     async with Program(label, host, code, options, config, secrets, codebase=codebase) as program:
-        yield FunctionReward(program, config.concurrency)
+        yield FunctionReward(program, config.concurrency, isinstance(config, PythonReward))
 
 
 class FunctionReward:
-    def __init__(self, program: Program, concurrency: int) -> None:
-        self._program = program
+    def __init__(self, program: Program, concurrency: int, takes_images: bool) -> None:
+        self._program, self._takes_images = program, takes_images
         self.batched: bool = program.description["batched"]
         self._slots = asyncio.Semaphore(concurrency)
 
@@ -70,18 +72,22 @@ class FunctionReward:
             return [Score(error=str(error))] * len(rollouts)
 
     async def _ask(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> list[Score]:
+        task, views = assignment.row, [self._view(assignment, rollout) for rollout in rollouts]
         async with self._slots, self._program.process(reuse=True) as process:
+            # A group's rollouts share their images, so each is sent once.
+            images = set(images_in([task, views])) if self._takes_images else ()
             scores = await process.ask(
                 "score",
-                task=assignment.row,
-                rollouts=[self._view(assignment, rollout) for rollout in rollouts],
+                task=task,
+                rollouts=views,
+                images={image.sha256: image.url for image in images},
                 progress={"global_step": assignment.step, "max_steps": assignment.total_steps},
             )
         return [Score(**score) for score in scores]
 
     def _view(self, assignment: Assignment, rollout: Rollout) -> dict[str, Any]:
         """What the function may see of a rollout."""
-        opening, messages = assignment.opening, rollout.messages
+        opening, messages = _images_apart(assignment.opening), _images_apart(rollout.messages)
         # Worked turns in the prompt are not the model's doing. An agent may have begun otherwise.
         repeats = [each["role"] for each in messages[: len(opening)]] == [each["role"] for each in opening]
         following = messages[len(opening) :] if repeats and len(messages) > len(opening) else messages
@@ -98,7 +104,7 @@ class FunctionReward:
             "info": rollout.info,
         }
         if not self.batched:
-            return {"summary": summary, "completion": rollout.completion, "messages": rollout.messages}
+            return {"summary": summary, "completion": rollout.completion, "messages": messages}
         if assignment.plain_text:
             return {
                 "summary": summary,
@@ -109,4 +115,14 @@ class FunctionReward:
         if assignment.is_single_turn and len(following) == 1 and not following[0].get("tool_calls"):
             # TRL sets reasoning apart only where there are tools, and its rewards look for the tags in `content`.
             following = [{**following[0], "content": rollout.completion}]
-        return {"summary": summary, "trl_prompt": assignment.opening, "trl_completion": following}
+        return {"summary": summary, "trl_prompt": opening, "trl_completion": following}
+
+
+def _images_apart(messages: list[Message]) -> list[Message]:
+    """`content` stays text, so that a reward which was written for text works on any conversation."""
+    return [
+        each | {"content": text_of(parts), "images": list(references_in(parts))}
+        if isinstance(parts := each.get("content"), list) and any(references_in(parts))
+        else each
+        for each in messages
+    ]

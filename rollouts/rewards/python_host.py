@@ -9,6 +9,7 @@ from typing import Any
 
 from rollouts.redaction import shortened
 from rollouts.rewards.printing import divert_printing
+from rollouts.sandbox.images import with_openable_urls
 from rollouts.sandbox.values import awaited, json_values
 from rollouts.types import Score
 
@@ -31,7 +32,11 @@ class Host:
     def describe(self) -> dict[str, bool]:
         return {"batched": self._batched}
 
-    def score(self, task: dict[str, Any], rollouts: list[dict[str, Any]], progress: Any) -> list[Any]:
+    def score(
+        self, task: dict[str, Any], rollouts: list[dict[str, Any]], progress: Any, images: dict[str, str]
+    ) -> list[Any]:
+        task = with_openable_urls(task, images)
+        rollouts = with_openable_urls(rollouts, images) if images else rollouts
         if self._printed_to:
             divert_printing(Path(self._printed_to))
         if self._batched:

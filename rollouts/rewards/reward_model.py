@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from rollouts.errors import CoppiceError, InfrastructureError
+from rollouts.images.content import text_messages, text_of
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.builtin import final_answer
 from rollouts.rewards.config import RewardModel
@@ -148,7 +149,7 @@ def _texts(assignment: Assignment, rollout: Rollout) -> dict[str, Any]:
     asked = [each for each in assignment.opening or rollout.messages if each.get("role") == "user"]
     reply = final_answer(rollout.completion, rollout.messages, rollout)
     return {
-        "messages": rollout.messages,
-        "prompt": str(asked[-1].get("content") or "") if asked else "",
+        "messages": text_messages(rollout.messages),
+        "prompt": text_of(asked[-1].get("content")) if asked else "",
         "reply": reply or "",
     }

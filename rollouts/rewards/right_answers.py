@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollouts.environment import EnvironmentSpec
+from rollouts.images.marks import is_image
+from rollouts.images.references import references_in
 from rollouts.prompts.columns import cell
-from rollouts.prompts.templates import PROMPT_COLUMNS, template_columns
+from rollouts.prompts.templates import PROMPT_COLUMNS, Prompt, template_columns
 from rollouts.rewards.config import GroupJudge, RewardModel
 from rollouts.types import Row
 
@@ -42,7 +44,11 @@ class Reading:
 
 def likely_readings(spec: EnvironmentSpec, columns: list[str]) -> list[Reading]:
     """Columns that the rewards mention come first, then usual names, then the rightmost."""
-    asked = {column for _, text in spec.prompt or () if text for column in template_columns(text)}
+    prompt = spec.prompt or Prompt()
+    asked = {
+        *prompt.images,
+        *(column for text in prompt.templates().values() for column in template_columns(text)),
+    }
     settings = " ".join(str(getattr(each, key, "")) for each in spec.rewards for key in ("code", "rubric"))
     named = {getattr(each, "column", None) for each in spec.rewards}
 
@@ -69,6 +75,8 @@ def likely_readings(spec: EnvironmentSpec, columns: list[str]) -> list[Reading]:
 
 
 def _as_text(value: Any) -> str:
+    if any(references_in(value, is_image)):
+        return ""
     if isinstance(value, list) and value and isinstance(value[0], str):
         value = value[0]  # Any of several right answers.
     if isinstance(value, str):

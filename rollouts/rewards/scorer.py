@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from rollouts.images.references import resolved
 from rollouts.rewards.base import Assignment, Reward
 from rollouts.rewards.config import Component, EnvironmentReward, GroupJudge, Judge, RewardModel
 from rollouts.rewards.group_judge import open_group_judge
@@ -29,6 +31,16 @@ class Scorer:
     async def score(self, assignment: Assignment, rollouts: Sequence[Rollout]) -> None:
         """Fills in the scores and reward of each rollout that was played without a fault."""
         rollouts = [rollout for rollout in rollouts if rollout.error is None]
+        if source := assignment.images:
+            named: list[Any] = [
+                assignment.row,
+                assignment.opening,
+                *([each.messages, each.info] for each in rollouts),
+            ]
+            row, opening, *played = await resolved(named, source)
+            assignment = replace(assignment, row=row, opening=opening)
+            for rollout, own in zip(rollouts, played, strict=True):
+                rollout.messages, rollout.info = own
 
         async def verdict(config: Component, reward: Reward) -> tuple[Component, list[Score]]:
             with awaiting(f"the reward '{config.label}'"):

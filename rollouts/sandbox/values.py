@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from rollouts.sandbox.images import as_url
+
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
@@ -23,7 +25,7 @@ def awaited(result: Any) -> Any:
 
 
 def json_values(value: Any) -> Any:
-    """`value` in strict JSON types. Keys become text, NaN becomes None, and what is unknown becomes its text."""
+    """In strict JSON types. Keys become text, NaN None, an image its `data:` URL, and what is unknown its text."""
     if isinstance(value, enum.Enum):
         return json_values(value.value)
     if isinstance(value, float):
@@ -40,5 +42,7 @@ def json_values(value: Any) -> Any:
         return str(value)
     if dataclasses.is_dataclass(value):
         return {field.name: json_values(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if url := as_url(value):
+        return url
     plain = getattr(value, "tolist", None) or getattr(value, "model_dump", None)
     return json_values(plain()) if plain else str(value)

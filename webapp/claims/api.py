@@ -39,9 +39,12 @@ class Gone(APIException):
 
 class ClaimSerializer(serializers.Serializer[Any]):
     id = serializers.CharField()
-    task = json_field({"type": "object"}, help_text="The dataset's row, less its hidden columns.")
+    task = json_field(
+        {"type": "object"}, help_text="The dataset's row, less its hidden columns. An image is a `data:` URL."
+    )
     messages = json_field(
-        {"type": "array", "items": {"type": "object"}}, help_text="Its prompt, if it has one."
+        {"type": "array", "items": {"type": "object"}},
+        help_text="Its prompt, if it has one, with images as OpenAI's `image_url` parts.",
     )
     base_url = serializers.CharField(
         help_text="For an OpenAI or Anthropic client. It is this rollout's alone."

@@ -145,7 +145,12 @@ class BrokerDesk:
 
     async def _say(self, channel: str | bytes, fields: dict[str, Any], body: bytes = b"") -> bool:
         """Whether anybody heard it."""
+        message = wire.packed(fields, body)
         try:
-            return bool(await self._broker.publish(channel, wire.packed(fields, body)))
+            if len(message) > wire.MAX_PUBLISHED_BYTES:
+                key = self._names.of("large", secrets.token_hex(12))
+                await self._broker.set(key, message, ex=wire.ALIVE_SECONDS)
+                message = key.encode()
+            return bool(await self._broker.publish(channel, message))
         except RedisError:
             return False

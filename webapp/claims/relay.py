@@ -7,12 +7,12 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from django.conf import settings
 from redis import RedisError
 
 from rollouts.gateway.anthropic_messages import AnthropicMessages
 from rollouts.gateway.dialect import Dialect
 from rollouts.gateway.refusals import Refusal, Unauthorized
+from rollouts.gateway.routes import MAX_BODY_BYTES
 from webapp.accounts.authentication import bearer_secret
 from webapp.api.body_limit import too_large
 from webapp.claims import wire
@@ -65,10 +65,10 @@ class _Call:
 
     async def _body(self) -> bytes | None:
         """None if the agent has hung up."""
-        body, limit = bytearray(), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        body, limit = bytearray(), MAX_BODY_BYTES
         while (message := await self._receive())["type"] == "http.request":
             body += message.get("body", b"")
-            if len(body) > limit:  # What calls itself an upload has got this far, and would fill the broker.
+            if len(body) > limit:
                 raise Refusal(413, "request_too_large", too_large("body", limit))
             if not message.get("more_body"):
                 return bytes(body)

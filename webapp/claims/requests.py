@@ -42,7 +42,10 @@ class Line:
         self.was_interrupted = True
         message = await self._subscription.get_message(timeout=BEAT_SECONDS)
         self.was_interrupted = False
-        return wire.unpacked(message["data"]) if message and message["type"] == "message" else None
+        if not message or message["type"] != "message":
+            return None
+        data = message["data"] if message["data"].startswith(b"{") else await self.broker.get(message["data"])
+        return wire.unpacked(data) if data else None
 
     async def send(self, claim: ClaimId, verb: str, body: bytes = b"", **fields: Any) -> bool:
         """False if the claim's desk has closed."""

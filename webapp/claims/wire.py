@@ -21,6 +21,8 @@ REMEMBERED_SECONDS = 3600
 CLOSED = b"closed"
 ENDED = {"ended": True}
 """The answer to any request of a claim that has lapsed, or was withdrawn."""
+MAX_PUBLISHED_BYTES = 2**22
+"""The broker drops a subscriber that is sent 32 MiB. So a larger message waits under a key, which is published."""
 MAX_CONNECTIONS = 2**15
 
 

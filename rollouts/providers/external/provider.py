@@ -8,6 +8,7 @@ import aiohttp
 from pydantic import Field
 
 from rollouts.errors import CoppiceError
+from rollouts.images.content import openai_messages
 from rollouts.policy import Policy
 from rollouts.prompts.templates import messages_for_agent
 from rollouts.providers.base import Provider, ProviderSettings, Resources
@@ -60,7 +61,7 @@ class External(Provider):
             claim = Claim(access, self._session, self._config.claim_seconds)
             shown = {
                 "task": task.row,
-                "messages": messages_for_agent(task),
+                "messages": openai_messages(messages_for_agent(task)),
                 "model": access.model,
                 "seed": task.seed,
                 "held_out": task.held_out,

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from rollouts.errors import CoppiceError
-from rollouts.types import Row, Task
+from rollouts.images.references import image_of
+from rollouts.types import Message, Row, Task
 
 PARAMETERS = "responses_create_params"
 
@@ -30,11 +31,24 @@ def run_request(task: Task, rollout_id: str) -> Row:
     # The id travels two ways. Gym puts `_ng_rollout_id` in the path of calls to its model server; one of
     # its own model servers drops that path, but passes `metadata` and `user` on.
     parameters |= {
-        "input": [*task.messages, *opening],
+        "input": [*map(_as_item, task.messages), *opening],
         "metadata": {**(parameters.get("metadata") or {}), "rollout_id": rollout_id},
         "user": rollout_id,
     }
     return {**row, PARAMETERS: parameters, "_ng_rollout_id": rollout_id}
+
+
+def _as_item(message: Message) -> Message:
+    """Of the Responses API."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    content = [
+        {"type": "input_text", "text": part["text"]}
+        if part["type"] == "text"
+        else {"type": "input_image", "image_url": image_of(part).url, "detail": "auto"}
+        for part in parts
+    ]
+    return message | {"content": content}
 
 
 def _decoded(value: Any) -> Any:

@@ -32,7 +32,7 @@ class Episode:
         policy: Policy | None = None,
     ) -> None:
         self._config, self._session, self._exceptions = config, session, exceptions
-        self.rewards = StepRewards(policy)
+        self._policy, self.rewards = policy, StepRewards(policy)
         self._hung_up = False
         self.observation = _observation(first)
         self.done = bool(first.get("done"))
@@ -83,7 +83,7 @@ class Episode:
         except Rejected as rejection:
             return ToolResult(f"Error: {rejection}", self.done)
         if not (error := self.observation.get("error")):
-            return ToolResult(tool_output(self.observation), self.done)
+            return ToolResult(tool_output(self.observation, self._policy), self.done)
         details = error if isinstance(error, dict) else {"message": error}
         kind, message = details.get("error_type"), details.get("message")
         retried = kind == "execution_error" and self._config.on_exception == "retry"

@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 
 from rollouts.errors import ContextFull, CoppiceError, InfrastructureError
+from rollouts.images.content import text_of
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, Resources
 from rollouts.providers.exception_watch import ExceptionWatch
@@ -58,7 +59,7 @@ class OpenEnv(Provider):
             if episode.done:
                 raise InfrastructureError("The OpenEnv server's episode was over as soon as it was reset.")
             instructions = self._actions.instructions if self._actions else None
-            messages = opening(config, task, episode.observation, instructions)
+            messages = opening(config, task, episode.observation, instructions, policy)
             if self._actions:
                 outcome = await self._act(episode, self._actions, messages, policy)
             else:
@@ -77,7 +78,7 @@ class OpenEnv(Provider):
             messages.append(reply.message)
             try:
                 await episode.step(actions.read(reply.text))
-                news = following(self._config, episode.observation)
+                news = following(self._config, episode.observation, policy)
             except Rejected as rejection:
                 text = shortened(f"Error: {rejection}", self._config.max_result_chars)
                 news = [{"role": "user", "content": text}]
@@ -115,7 +116,7 @@ class OpenEnv(Provider):
             return f"The server answers, but could not be reset without a dataset's row: {refusal.message}"
         if not shown:
             return f"{found} Its first observation is empty, so the prompt must state the task."
-        return f"{found} It begins with: {shortened(shown[-1]['content'], 300)}"
+        return f"{found} It begins with: {shortened(text_of(shown[-1]['content'], image='[image]'), 300)}"
 
     async def _describe(self, episode: Episode) -> str:
         if not self._actions:

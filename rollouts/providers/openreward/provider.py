@@ -8,6 +8,7 @@ from functools import partial
 import aiohttp
 
 from rollouts.errors import CoppiceError
+from rollouts.images.content import text_of
 from rollouts.policy import Policy
 from rollouts.providers.base import Provider, Resources
 from rollouts.providers.exception_watch import ExceptionWatch
@@ -16,6 +17,8 @@ from rollouts.providers.openreward.client import Client
 from rollouts.providers.openreward.config import OpenRewardSettings
 from rollouts.providers.openreward.events import ToolRaised
 from rollouts.providers.openreward.session import Session
+from rollouts.providers.openreward.wire import content_of
+from rollouts.providers.results import sees_images
 from rollouts.providers.tool_loop import ToolResult, converse, in_openai_form
 from rollouts.types import Outcome, Row, Task, ToolCall
 
@@ -48,12 +51,15 @@ class OpenReward(Provider):
         async with session.running({**task.row, **task.hidden}, self._secrets):
             messages = task.messages
             if not any(message["role"] == "user" for message in messages):
-                messages = [*messages, {"role": "user", "content": session.prompt}]
+                messages = [
+                    *messages,
+                    {"role": "user", "content": content_of(session.prompt, sees_images(policy))},
+                ]
             tools = [in_openai_form(**tool.model_dump()) for tool in session.offered.tools]
             run_tool = partial(self._telling, session) if config.on_exception == "tell" else session.call
             outcome = await converse(policy, messages, tools, run_tool, config)
             if outcome.stop_reason in ("stop", "length") and not session.finished:
-                await session.submit(outcome.messages[-1].get("content") or "")
+                await session.submit(text_of(outcome.messages[-1].get("content")))
         info = {"finished": session.finished, "rewards": session.rewards.values, "metadata": session.metadata}
         return session.rewards.scored(replace(outcome, info=info), config.reward, config.default_reward)
 

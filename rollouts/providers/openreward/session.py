@@ -14,6 +14,7 @@ from rollouts.providers.openreward import wire
 from rollouts.providers.openreward.catalogue import Catalogue
 from rollouts.providers.openreward.client import Refused, parsed
 from rollouts.providers.openreward.events import joined_result
+from rollouts.providers.results import sees_images
 from rollouts.providers.step_rewards import StepRewards
 from rollouts.providers.tool_loop import ToolResult
 from rollouts.types import Row, ToolCall
@@ -23,12 +24,13 @@ DELETE_SECONDS = 10.0
 
 
 class Session:
-    prompt: str
+    prompt: list[wire.Block]
     offered: wire.ToolList
 
     def __init__(self, catalogue: Catalogue, policy: Policy | None = None) -> None:
         self._catalogue, self._client, self._id = catalogue, catalogue.client, str(uuid.uuid4())
         self.rewards = StepRewards(policy)
+        self._sees_images = sees_images(policy)
         self.finished = False
         self.metadata: dict[str, Any] | None = None
 
@@ -39,7 +41,7 @@ class Session:
         try:
             await self._create(task_spec, secrets)
             path = self._catalogue.path("prompt")
-            self.prompt = wire.text_of(await self._client.read(wire.BLOCKS, "GET", path, session=self._id))
+            self.prompt = await self._client.read(wire.BLOCKS, "GET", path, session=self._id)
             self.offered = await self._task_tools()
             yield
         finally:
@@ -72,7 +74,7 @@ class Session:
         if output.reward is not None:
             self.rewards.add(output.reward)
         self.finished, self.metadata = output.finished, output.metadata or self.metadata
-        return ToolResult(wire.text_of(output.blocks), done=output.finished)
+        return ToolResult(wire.content_of(output.blocks, self._sees_images), done=output.finished)
 
     async def _create(self, task_spec: Row, secrets: Mapping[str, str]) -> None:
         """`ors-sdk` takes secrets in the body. `openreward` refuses them there, and takes them in a header."""

@@ -4,12 +4,15 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
+from rollouts.images.content import Content, Part, as_reference, joined
 from rollouts.types import Row
 
 
 class Block(BaseModel):
     type: str = "text"
     text: str = ""
+    data: Any = None
+    """An image's, in base64."""
 
 
 class Tool(BaseModel):
@@ -74,5 +77,11 @@ TASKS = TypeAdapter(TaskList)
 TASK_COUNT = TypeAdapter(TaskCount)
 
 
-def text_of(blocks: list[Block]) -> str:
-    return "\n".join(block.text if block.type == "text" else f"[{block.type} left out]" for block in blocks)
+def content_of(blocks: list[Block], with_images: bool) -> Content:
+    return joined(_piece(block, with_images) for block in blocks)
+
+
+def _piece(block: Block, with_images: bool) -> str | Part:
+    if block.type == "image" and with_images:
+        return as_reference({"data": block.data})
+    return block.text if block.type == "text" else f"[{block.type} left out]"

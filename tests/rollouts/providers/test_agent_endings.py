@@ -8,7 +8,7 @@ from tests.support.scripted import play, python_reward, scripted_sampler
 
 TITLES = {"skip_containing": ["title"]}
 OVERFLOWS = "chat('?!' * 99)"
-REFUSED = "chat([{'type': 'image_url'}])"
+REFUSED = "chat([{'type': 'input_audio'}])"
 
 
 def ignoring(call):
@@ -78,7 +78,7 @@ async def test_needing_a_tool_call_does_not_change_the_answer(run):
 async def test_an_agent_that_ends_at_a_refusal_is_no_zero(run, script):
     rollout = await run(script, ["red", "blue"], train_calls=TITLES)
     assert (rollout.reward, rollout.stop_reason) == (None, "error")
-    assert "'image_url' is not supported" in rollout.error.partition("\n")[0]
+    assert "'input_audio' is not supported" in rollout.error.partition("\n")[0]
 
 
 @pytest.mark.parametrize("call", [REFUSED, OVERFLOWS])

@@ -12,14 +12,16 @@ from typing import Any
 from rollouts.chat.history import Exchange
 from rollouts.crashes import note_crash
 from rollouts.errors import ContextFull, CoppiceError, InfrastructureError
+from rollouts.images.content import joined, openai_messages, text_of
 from rollouts.policy import Policy, answering_exchange, exchanges_of
 from rollouts.providers.agent_ending import raise_if_refused, stop_reason_of
 from rollouts.providers.base import Provider, Resources
 from rollouts.providers.openenv.harness.config import HarnessSettings
 from rollouts.providers.openenv.harness.fork_server import ForkServer
 from rollouts.providers.openenv.harness.guest.host import OVERRUN_SECONDS
-from rollouts.providers.openenv.observations import as_text
+from rollouts.providers.openenv.observations import with_images
 from rollouts.providers.openenv.seeds import seed_in, seed_rows
+from rollouts.providers.results import as_content
 from rollouts.providers.tool_loop import ToolResult, converse
 from rollouts.sandbox.program import Process
 from rollouts.types import Outcome, Row, Task, ToolCall
@@ -57,7 +59,8 @@ class Harness(Provider):
         return f"The factory loads, {self._fork_server.sandbox.describe()}. Its hooks are: {hooks}."
 
     async def _create(self, process: Process, task: Task, gateway: dict[str, str]) -> None:
-        given: Any = {**task.row, "messages": task.messages} if task.messages else task.row
+        prompt = openai_messages(task.messages)
+        given: Any = {**task.row, "messages": prompt} if prompt else task.row
         if column := self._config.task_column:
             if column not in given:
                 raise CoppiceError(f"Task {task.index} has no column '{column}', which task_column names.")
@@ -69,7 +72,7 @@ class Harness(Provider):
             seed=seed,
             episode_id=uuid.uuid4().hex,
             gateway=gateway,
-            prompt=task.messages,
+            prompt=prompt,
         )
 
     async def _offer_tools(self, process: Process, policy: Policy) -> Outcome:
@@ -124,7 +127,8 @@ class Harness(Provider):
         calls = [call for exchange in exchanges for call in exchange.reply.tool_calls]
         counts = {"turns": len(exchanges), "tool_calls": sum(not call.error for call in calls)}
         final_state = {"done": outcome.stop_reason == "stop", "metrics": counts, "events": []}
-        verdict = await process.ask("verify", transcript=outcome.messages, final_state=final_state)
+        transcript = openai_messages(outcome.messages)
+        verdict = await process.ask("verify", transcript=transcript, final_state=final_state)
         facts = {
             **verdict,
             **counts,
@@ -135,7 +139,7 @@ class Harness(Provider):
         }
         reward = verdict["env_reward"]
         if "reward" in self._fork_server.hooks:
-            context = {"task": task.row | task.hidden, "messages": outcome.messages}
+            context = {"task": task.row | task.hidden, "messages": transcript}
             reward = await process.ask(
                 "reward", outcome={**facts, **context, "stop_reason": outcome.stop_reason}
             )
@@ -145,10 +149,11 @@ class Harness(Provider):
 
 async def _run_tool(process: Process, call: ToolCall) -> ToolResult:
     result = await process.ask("call_tool", name=call.name, arguments=call.arguments)
-    text = as_text(result["data"])
-    if result["error"] and result["error"] not in text:
-        text = f"Error: {result['error']}\n{text}".strip()
-    return ToolResult(text, bool(result["done"]))
+    content = as_content(with_images(result["data"]))
+    if result["error"] and result["error"] not in text_of(content):
+        content = joined([f"Error: {result['error']}", content])
+        content = content.strip() if isinstance(content, str) else content
+    return ToolResult(content, bool(result["done"]))
 
 
 def _main_exchange(exchanges: list[Exchange]) -> Exchange | None:
@@ -161,7 +166,7 @@ def _call_view(index: int, exchange: Exchange) -> dict[str, Any]:
     calls = (call for call in exchange.reply.tool_calls if not call.error)
     return {
         "index": index,
-        "messages": exchange.asked,
+        "messages": openai_messages(exchange.asked),
         "tools": exchange.tools,
         "reply": exchange.reply.text,
         "tool_calls": [{"name": call.name, "arguments": call.arguments} for call in calls],
