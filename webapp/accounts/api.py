@@ -1,16 +1,19 @@
 from typing import Any
 
+import django_filters
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import OpenApiResponse, extend_schema
 from rest_framework import mixins, serializers
+from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from webapp.accounts.models import ApiToken
+from webapp.accounts.models import ApiToken, User
 from webapp.accounts.services import MAX_TOKEN_DAYS, TOKEN_DAYS
 from webapp.api.serializers import Body, name_field, number_field
 from webapp.projects.api_base import Records
 from webapp.projects.credentials import create_own_token, revoke_token
+from webapp.projects.users import deactivate_user, reactivate_user
 
 
 class TokenOrderSerializer(Body):
@@ -53,3 +56,39 @@ class Tokens(mixins.ListModelMixin, mixins.DestroyModelMixin, Records):
         parent = request.auth if isinstance(request.auth, ApiToken) else None
         token, secret = create_own_token(self.user, **self.body(TokenOrderSerializer), parent=parent)
         return Response({**TokenSerializer(token).data, "token": secret}, 201)
+
+
+class UserSerializer(serializers.ModelSerializer[User]):
+    is_administrator = serializers.BooleanField(source="is_superuser")
+
+    class Meta:
+        model = User
+        fields = ["id", "username", "is_active", "is_administrator", "last_login", "date_joined"]
+
+
+class UserFilters(django_filters.FilterSet):
+    username = django_filters.CharFilter()
+    is_active = django_filters.BooleanFilter()
+
+
+class Users(mixins.ListModelMixin, Records):
+    """The instance's accounts. For administrators."""
+
+    queryset = User.objects.all()
+    serializer_class = UserSerializer
+    filterset_class = UserFilters
+
+    @extend_schema(
+        request=None,
+        responses={200: UserSerializer, 409: OpenApiResponse(description="It is your own account.")},
+    )
+    @action(["POST"], detail=True)
+    def deactivate(self, request: Request, pk: int) -> Response:
+        """Stops their sessions, tokens, websockets and webhooks. What they made stays, and their runs go on."""
+        return Response(UserSerializer(deactivate_user(self.get_object(), by=self.user)).data)
+
+    @extend_schema(request=None)
+    @action(["POST"], detail=True)
+    def reactivate(self, request: Request, pk: int) -> Response:
+        """Their roles, password and tokens work again. Their webhooks stay off."""
+        return Response(UserSerializer(reactivate_user(self.get_object())).data)

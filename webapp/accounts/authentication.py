@@ -22,7 +22,8 @@ class BearerAuthentication(BaseAuthentication):
         if token := valid_token(bearer_secret(header)):
             return token.user, token
         raise AuthenticationFailed(
-            "The token is unknown, revoked or expired. Send a valid one as 'Authorization: Bearer TOKEN'."
+            "The token is unknown, revoked or expired, or its user is deactivated. "
+            "Send a valid one as 'Authorization: Bearer TOKEN'."
         )
 
     def authenticate_header(self, request: Request) -> str:

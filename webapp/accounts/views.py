@@ -7,22 +7,32 @@ from django.contrib.auth import login, update_session_auth_hash
 from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.forms import AuthenticationForm, PasswordChangeForm, SetPasswordForm
 from django.contrib.auth.views import LoginView
+from django.db import transaction
+from django.db.models import Count
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import get_object_or_404, redirect
+from django.utils import timezone
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_post_parameters
-from django.views.decorators.http import require_GET, require_POST
+from django.views.decorators.http import require_GET, require_POST, require_safe
 
 from rollouts.errors import InvalidInput
 from webapp.accounts import services, signing_in
 from webapp.accounts.authentication import user_of
 from webapp.accounts.models import User
-from webapp.pages.responses import render_page, whole_number
+from webapp.automation.webhooks.makers import webhooks_of
+from webapp.fields import storable
+from webapp.jobs.models import ACTIVE
+from webapp.pages.edits import is_resent, lock
+from webapp.pages.responses import outcome_as_message, paged, render_page, whole_number
 from webapp.pages.schema_forms import Input, Option
-from webapp.projects import audit, credentials
+from webapp.projects import audit, credentials, users
+from webapp.projects.models import AuditEntry
+from webapp.runs.models import Run
 
 TOKEN_LIFETIMES = [Option(str(days), f"{days} days") for days in (7, 30, services.TOKEN_DAYS, 365)]
+USERS_PER_PAGE, ENTRIES_SHOWN = 50, 10
 
 
 class SignIn(LoginView):
@@ -72,17 +82,24 @@ def set_password(request: HttpRequest) -> HttpResponse:
     if not form.is_valid():
         return account(request, status=400, password_form=form)
     update_session_auth_hash(request, form.save())
-    audit.note("change", User.objects.get(pk=user_of(request).pk), "Its password")  # Not the lazy one.
+    audit.note("change", User.objects.get(pk=user_of(request).pk), "Password: changed.")  # Not the lazy one.
     messages.success(request, "Your password is saved.")
     return redirect("pages:account")
 
 
 @require_POST
 @never_cache
+@transaction.atomic
 def create_token(request: HttpRequest) -> HttpResponse:
     name, days = request.POST.get("name", ""), request.POST.get("days") or str(services.TOKEN_DAYS)
+    lock(user := User.objects.get(pk=user_of(request).pk))
+    if is_resent(request.POST, user.tokens.filter(name=storable(name.strip()))):
+        messages.info(
+            request, "That token was made already. If you lack its secret, revoke it and make another."
+        )
+        return redirect("pages:account")
     try:
-        _, secret = credentials.create_own_token(user_of(request), name, whole_number(days) or 0)
+        _, secret = credentials.create_own_token(user, name, whole_number(days) or 0)
     except InvalidInput as error:
         return account(request, status=400, token_inputs=_token_inputs(name, days, error.problems))
     # Shown at once, since a redirect would have to keep the secret somewhere.
@@ -95,6 +112,45 @@ def revoke_token(request: HttpRequest, pk: int) -> HttpResponse:
         raise Http404
     messages.success(request, "The token is revoked.")
     return redirect("pages:account")
+
+
+@require_safe
+def user_list(request: HttpRequest) -> HttpResponse:
+    search = storable(request.GET.get("search", "").strip())
+    found = User.objects.filter(username__icontains=search).annotate(project_count=Count("memberships"))
+    page = paged(request, found.order_by("-is_active", "username"), USERS_PER_PAGE)
+    return render_page(request, "accounts/users.html", {"page": page, "search": search})
+
+
+@require_safe
+def user_detail(request: HttpRequest, pk: int) -> HttpResponse:
+    person = get_object_or_404(User, pk=pk)
+    context = {
+        "person": person,
+        "memberships": person.memberships.select_related("project").order_by("project__name"),
+        "token_count": person.tokens.filter(expires_at__gt=timezone.now()).count(),
+        "webhooks": webhooks_of(person).order_by("name"),
+        "run_count": Run.objects.filter(created_by=person, status__in=ACTIVE).count(),
+        "owned_alone": users.owned_alone(person),
+        "entries": AuditEntry.objects.filter(record_type="user", record_id=pk).order_by("-id")[
+            :ENTRIES_SHOWN
+        ],
+    }
+    return render_page(request, "accounts/user.html", context)
+
+
+@require_POST
+def deactivate(request: HttpRequest, pk: int) -> HttpResponse:
+    person = get_object_or_404(User, pk=pk)
+    with outcome_as_message(request, f"{person} is deactivated."):
+        users.deactivate_user(person, by=user_of(request))
+    return redirect("pages:user", pk)
+
+
+@require_POST
+def reactivate(request: HttpRequest, pk: int) -> HttpResponse:
+    messages.success(request, f"{users.reactivate_user(get_object_or_404(User, pk=pk))} can sign in again.")
+    return redirect("pages:user", pk)
 
 
 def _password_form(user: User, data: Any = None) -> "SetPasswordForm[User]":

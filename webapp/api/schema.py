@@ -12,6 +12,12 @@ from trainer.config import EvaluationConfig, RunConfig
 from trainer.metrics.names import STEP_METRICS, Metric
 
 Schema = dict[str, Any]
+IF_MATCH = {
+    "in": "header",
+    "name": "If-Match",
+    "schema": {"type": "string"},
+    "description": "The `ETag` that came with the record. With it, a newer save is not overwritten.",
+}
 
 
 def reference(name: str) -> Schema:
@@ -64,6 +70,9 @@ class SchemaWithErrors(AutoSchema):
             responses["429"] = {
                 "description": "Too many requests. Retry-After says how many seconds to wait."
             }
+            if self.method in ("PUT", "PATCH"):
+                operation.setdefault("parameters", []).append(IF_MATCH)
+                responses["412"] = {"description": "The record has changed since it had that ETag."}
             if "requestBody" in operation:
                 responses["413"] = {"description": "Input past a limit.", **problems}
         return operation

@@ -1,6 +1,9 @@
 from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
 
 from webapp.automation.models import Bookmark, Delivery, LaunchKey, Webhook
+from webapp.automation.webhooks.services import readable
 from webapp.projects.admin_base import EvidenceAdmin
 
 
@@ -16,6 +19,9 @@ class DeliveryAdmin(EvidenceAdmin):
     list_display = ["message_id", "webhook", "type", "summary", "status", "created_at"]
     list_filter = ["status", "type"]
     search_fields = ["message_id", "summary"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Delivery]:
+        return readable(super().get_queryset(request))
 
 
 @admin.register(LaunchKey)

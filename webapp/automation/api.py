@@ -84,6 +84,9 @@ class Deliveries(mixins.ListModelMixin, Records):
     serializer_class = DeliverySerializer
     filterset_class = DeliveryFilters
 
+    def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return super().filter_queryset(services.readable(queryset))
+
     @extend_schema(
         request=None, responses={200: DeliverySerializer, 409: OpenApiResponse(description="It is pending.")}
     )

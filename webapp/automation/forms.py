@@ -28,7 +28,15 @@ class WebhookForm:
 
     @classmethod
     def of(cls, webhook: Webhook) -> Self:
-        return cls(webhook.name, webhook.url, str(webhook.project_id or ""), webhook.events)
+        return cls(**cls.texts_of(webhook))
+
+    @staticmethod
+    def texts_of(webhook: Webhook) -> dict[str, Any]:
+        project = str(webhook.project_id or "")
+        return {"name": webhook.name, "url": webhook.url, "project": project, "events": webhook.events}
+
+    def texts(self) -> dict[str, Any]:
+        return self.values() | {"project": self.project.text}
 
     def values(self) -> dict[str, Any]:
         return {

@@ -41,6 +41,15 @@ class Webhook(models.Model):
     enabled_at = models.DateTimeField(
         null=True, blank=True, help_text="It is told of what happens from then on. Null while it is off."
     )
+    off_reason = SafeTextField(blank=True, db_default="", help_text="Why Coppice turned it off, if it did.")
+    url_set_by = models.ForeignKey(
+        User,
+        models.SET_NULL,
+        null=True,
+        blank=True,
+        related_name="+",
+        help_text="Null if it was never changed.",
+    )
     created_by = models.ForeignKey(User, models.SET_NULL, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
 
@@ -50,6 +59,11 @@ class Webhook(models.Model):
     @property
     def enabled(self) -> bool:
         return self.enabled_at is not None
+
+    def turn_off(self, reason: str = "") -> None:
+        """Gives up what is pending, too. The caller has a transaction."""
+        Webhook.objects.filter(pk=self.pk).exclude(enabled_at=None).update(enabled_at=None, off_reason=reason)
+        give_up(self.deliveries.all())
 
 
 def new_message_id() -> str:
@@ -74,6 +88,11 @@ class Delivery(models.Model):
     tries_left = models.PositiveSmallIntegerField()
     next_attempt_at = models.DateTimeField(null=True, blank=True, help_text="Null unless it is pending.")
     attempts = models.JSONField(default=list, help_text="How each went, oldest first.")
+    earlier_project = models.BigIntegerField(
+        null=True,
+        blank=True,
+        help_text="Its webhook's project then, if it has moved since. 0 for every project.",
+    )
     created_at = models.DateTimeField(auto_now_add=True, db_index=True)
 
     class Meta:
@@ -89,6 +108,11 @@ class Delivery(models.Model):
 
     def __str__(self) -> str:
         return self.message_id
+
+
+def give_up(deliveries: models.QuerySet[Delivery]) -> None:
+    pending = deliveries.filter(status=Delivery.Status.PENDING)
+    pending.update(status=Delivery.Status.FAILED, tries_left=0, next_attempt_at=None)
 
 
 class Bookmark(models.Model):

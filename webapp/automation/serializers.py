@@ -26,6 +26,7 @@ class WebhookSerializer(Body):
         Project.objects.all(), required=False, allow_null=True, help_text="Null for every project's runs."
     )
     enabled = serializers.BooleanField(required=False)
+    off_reason = serializers.CharField(read_only=True, help_text="Why Coppice turned it off, if it did.")
     created_by = serializers.IntegerField(source="created_by_id", read_only=True, allow_null=True)
     created_at = serializers.DateTimeField(read_only=True)
 

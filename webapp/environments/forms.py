@@ -1,15 +1,16 @@
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 from django.db.models import Q
 
 from rollouts.environment import EnvironmentSpec
 from rollouts.errors import InvalidInput
-from rollouts.prompts.templates import PROMPT_COLUMNS
+from rollouts.schema import parse
 from webapp.accounts.models import User
 from webapp.environments.models import ConnectionTest, Dataset, Environment
 from webapp.environments.services import Draft, create_environment, revise_environment, start_connection_test
-from webapp.environments.starters import answer_column, starter_reward, starters_for
+from webapp.environments.starters import answer_column, starter_prompt, starter_reward, starters_for
 from webapp.pages.responses import whole_number
 from webapp.pages.schema_forms import Input, Node, Option, Repeated, SchemaForm, Section, flatten, rows
 from webapp.projects.choice import ProjectChoice
@@ -107,8 +108,18 @@ class EnvironmentForm(SchemaForm):
         cast(Repeated, self.rewards).add = "Add a reward"
 
     @property
-    def columns(self) -> dict[str, list[str]]:
-        return {pk: dataset.columns for pk, dataset in self.datasets.items()}
+    def guesses(self) -> dict[str, dict[str, Any]]:
+        """For each dataset, what the form's script needs when it is chosen."""
+        return {
+            pk: {
+                "columns": dataset.columns,
+                "heldOut": str(dataset.held_out_id or ""),
+                "prompt": starter_prompt(dataset),
+                "answer": answer_column(dataset),
+                "answerInCode": f"[{answer_column(dataset)!r}]",
+            }
+            for pk, dataset in self.datasets.items()
+        }
 
     @property
     def folds(self) -> list[Any]:
@@ -122,6 +133,11 @@ class EnvironmentForm(SchemaForm):
             spec=self.settings(),
             secrets=self.secrets.changes(),
         )
+
+    def values(self) -> dict[str, Any]:
+        """Mistakes come first, since with them nobody can tell which fields were changed."""
+        parse(EnvironmentSpec, self.settings())
+        return edited_values(self.draft())
 
     def save(self, user: User) -> Environment:
         if self.environment:
@@ -140,6 +156,17 @@ class EnvironmentForm(SchemaForm):
         return self.datasets.get(chosen)
 
 
+def edited_values(draft: Draft) -> dict[str, Any]:
+    """By the form's top-level fields. With defaults filled in, what was typed compares with what was stored."""
+    spec = draft.spec
+    with suppress(InvalidInput):  # Saving it reports that.
+        spec = parse(EnvironmentSpec, spec).model_dump(mode="json")
+    datasets = {"dataset": draft.dataset, "eval_dataset": draft.eval_dataset}
+    return (
+        {"name": draft.name} | {key: each and f"{each} ({each.pk})" for key, each in datasets.items()} | spec
+    )
+
+
 def as_typed(environment: Environment) -> dict[str, str]:
     revision = environment.revision
     own = {"name": environment.name, "dataset": revision.dataset_id, "eval_dataset": revision.eval_dataset_id}
@@ -156,13 +183,10 @@ def first_draft(dataset_id: str | None, user: User) -> dict[str, str]:
     draft = {
         "dataset": str(dataset.pk),
         "eval_dataset": str(dataset.held_out_id or ""),
+        "prompt.user": starter_prompt(dataset),
     }
     if may_write_code(user):
         draft |= {"rewards.0.kind": "python", "rewards.0.code": starter_reward(dataset)}
     else:
         draft |= {"rewards.0.kind": "exact_match", "rewards.0.column": answer_column(dataset) or ""}
-    if not set(PROMPT_COLUMNS) & {column.lower() for column in dataset.columns}:
-        asked = (name for name in dataset.columns if name not in ("id", answer_column(dataset)))
-        column = next(asked, dataset.columns[0])
-        draft["prompt.user"] = "{{ " + (column if column.isidentifier() else f"row[{column!r}]") + " }}"
     return draft

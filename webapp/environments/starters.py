@@ -1,10 +1,17 @@
 """What the environment form's fields hold to begin with. Each works as it stands."""
 
 import json
+import re
 
+from rollouts.prompts.templates import PROMPT_COLUMNS
+from webapp.environments.fingerprints import CONTEXT_NAMES, IDENTIFIER
 from webapp.environments.models import Dataset
+from webapp.tables.layout import USUAL_NAMES
 
 ANSWER_COLUMNS = ("answer", "label", "target", "solution", "output")
+ASKING_WORDS = USUAL_NAMES | {"message", "review", "body", "content", "sentence", "request", "description"}
+ABOUT_WORDS = {"id", "uuid", "no", "number", "date", "time", "type", "length", "count"}
+"""A name that ends in one, such as "Message ID", is about a text and does not hold it."""
 REWARD = '''\
 def reward(completion, task):
     """Scores one reply. `task` is the row; return None to leave a reply unscored."""
@@ -86,6 +93,33 @@ factory = Guesses()
 def answer_column(dataset: Dataset | None) -> str:
     columns = dataset.columns if dataset and dataset.columns else ["answer"]
     return str(next((name for name in columns if name.lower() in ANSWER_COLUMNS), columns[-1]))
+
+
+def starter_prompt(dataset: Dataset) -> str:
+    """The columns that seem to ask the question, or else all but ids and the answer. Empty if none is needed."""
+    if set(PROMPT_COLUMNS) & {name.lower() for name in dataset.columns}:
+        return ""
+    answer = answer_column(dataset)
+    words = {
+        name: _words(name) for name in dataset.columns if name != answer and not IDENTIFIER.fullmatch(name)
+    }
+    texts = [
+        name for name in words if words[name][-1] not in ABOUT_WORDS and words[name][-1] not in ANSWER_COLUMNS
+    ]
+    asking = [name for name in texts if name.lower() in USUAL_NAMES]
+    asking = asking or [name for name in texts if words[name][-1] in ASKING_WORDS]
+    shown = [name for name in texts if not asking or name in asking or name.lower() in CONTEXT_NAMES]
+    inserts = {
+        name: "{{ " + (name if name.isidentifier() else f"row[{name!r}]") + " }}"
+        for name in shown or list(words)[:1] or dataset.columns[:1]
+    }
+    if len(inserts) == 1:
+        return inserts.popitem()[1]
+    return "\n".join(f"{' '.join(_words(name)).capitalize()}: {insert}" for name, insert in inserts.items())
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
 
 
 def starter_reward(dataset: Dataset | None) -> str:

@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from django.db import transaction
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
 from webapp.errors import Conflict
+from webapp.pages.responses import whole_number
 from webapp.pages.schema_forms.texts import EMPTY, label_of
 
 M = TypeVar("M", bound=Model)
@@ -84,3 +85,12 @@ class Edit(Generic[M]):
 
         kept = {name: typed[name] for name in typed if not is_taken(name)}
         return kept | {name: text for name, text in saved.items() if is_taken(name)}
+
+
+def is_resent(sent: Values, alike: QuerySet[Any]) -> bool:
+    """For a form that answers with a secret and so cannot redirect: whether it has made its record already.
+
+    Its field `newest` holds the highest id that it saw. `alike` are the records like the one asked for.
+    """
+    seen = whole_number(sent.get("newest"))
+    return seen is not None and alike.filter(pk__gt=seen).exists()

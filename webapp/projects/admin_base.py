@@ -3,18 +3,24 @@
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlencode
 
 from django.contrib import admin
 from django.contrib.admin.utils import get_fields_from_path
+from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
 from django.db.models import Field, Model, QuerySet
 from django.http import HttpRequest
 from django.urls import reverse
 from django.utils.html import format_html
 
+from rollouts.errors import InvalidInput
+from webapp.errors import Conflict
 from webapp.fields import ArrayBytesField
 from webapp.pages.display import as_text
+from webapp.pages.edits import changed_since, version_of
 from webapp.pages.responses import whole_number
+from webapp.projects import audit
 from webapp.projects.scope import usable, visible
 
 PREFORMATTED = ("JSONField", "TextField")
@@ -44,7 +50,60 @@ class VisibleChoices(admin.RelatedFieldListFilter):
         return sorted(choices, reverse=True)
 
 
-class EvidenceAdmin(admin.ModelAdmin[Any]):
+class CarefulEdits(admin.ModelAdmin[Any]):
+    """Refuses a form that was opened before the newest save, and says in the history what an edit changed."""
+
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if kwargs.get("change"):  # In the address, since the admin draws only a model's own fields.
+            version = request.GET.get("version") if request.method == "POST" else None
+            version = version or version_of(_values(context["adminform"].form))
+            kwargs["form_url"] = f"?{urlencode({'version': version})}"
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
+        base: Any = super().get_form(request, obj, change, **kwargs)
+        check = self.check_edit
+
+        class Checked(base):  # type: ignore[misc]
+            def clean(self) -> Any:
+                if changed := changed_since(request.GET.get("version", ""), _values(self)):
+                    raise ValidationError(
+                        f"Nothing was saved, because somebody changed this meanwhile: {', '.join(changed)}. "
+                        "Open it again in another tab, and make your change there."
+                    )
+                try:
+                    check(request, self)
+                except InvalidInput as error:
+                    raise ValidationError(dict(error.problems)) from None
+                except Conflict as error:
+                    raise ValidationError(str(error)) from None
+                return super().clean()
+
+        return Checked if obj else base
+
+    def check_edit(self, request: HttpRequest, form: Any) -> None:
+        """May raise what a service does. The form's instance does not have the new values yet."""
+
+    def construct_change_message(
+        self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
+    ) -> Any:
+        if add or not hasattr(form, "instance"):  # The form that sets a password has none.
+            return super().construct_change_message(request, form, formsets, add)
+        after = {name: _plain(form.cleaned_data[name]) for name in form.changed_data}
+        return audit.changes(_values(form), after, hidden=["notes"]) or "Nothing."
+
+
+def _values(form: Any) -> dict[str, Any]:
+    return {name: _plain(form.initial.get(name)) for name in form.fields if name != "password"}
+
+
+def _plain(value: Any) -> Any:
+    return sorted(map(str, value)) if isinstance(value, list | QuerySet) else value
+
+
+class EvidenceAdmin(CarefulEdits):
     """Shows every field but the `hidden`, and changes none: only the services and the workers write these records."""
 
     editable: tuple[str, ...] = ()

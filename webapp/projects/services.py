@@ -11,6 +11,7 @@ from webapp.fields import storable
 from webapp.projects import audit
 from webapp.projects.code import PERMISSION, may_write_code
 from webapp.projects.models import Membership, Role
+from webapp.projects.users import access_reduced
 
 DEFAULT_NAME = "default"
 
@@ -55,9 +56,16 @@ def create_project(name: str, *, user: User) -> Project:
 def rename_project(project: Project, name: str) -> Project:
     if (before := project.name) == name.strip():
         return project
-    if before == DEFAULT_NAME:
-        raise InvalidInput({"name": "The default project keeps its name."})
-    return audit.note("change", _named(project, name), f"It was named {before}.")
+    check_may_rename(before)
+    return audit.note(
+        "change", _named(project, name), audit.changes({"name": before}, {"name": project.name})
+    )
+
+
+def check_may_rename(name: str) -> None:
+    if name == DEFAULT_NAME:
+        problem = "The default project keeps its name, since records that name no project go there."
+        raise InvalidInput({"name": f"{problem} Make a new project instead."})
 
 
 def _named(project: Project, name: str) -> Project:
@@ -76,7 +84,7 @@ def add_member(
     project: Project, *, username: str, role: str, by: User, writes_code: bool | None = None
 ) -> Membership:
     if (user := User.objects.filter(username=storable(username.strip()), is_active=True).first()) is None:
-        raise InvalidInput({"username": "There is no such user. An administrator can add one."})
+        raise InvalidInput({"username": "There is no such user. An administrator can add or reactivate one."})
     membership, is_new = Membership.objects.get_or_create(
         project=project, user=user, defaults={"role": _checked_role(role)}
     )
@@ -103,8 +111,9 @@ def change_member(
 @transaction.atomic
 def remove_member(membership: Membership) -> None:
     _keep_an_owner(membership)
-    audit.note("delete", membership)
+    audit.note("delete", membership, f"Was {membership.role}.")
     membership.delete()
+    access_reduced.send(User, user=membership.user, project_id=membership.project_id)
 
 
 def _checked_role(role: str) -> str:

@@ -1,3 +1,8 @@
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from django.contrib import messages
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
@@ -6,7 +11,8 @@ from django.views.decorators.http import require_POST, require_safe
 from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
 from webapp.accounts.models import Project
-from webapp.pages.responses import outcome_as_message, paged, render_page
+from webapp.pages.edits import Edit, EditConflict, version_of
+from webapp.pages.responses import outcome_as_message, paged, problems_to, render_page
 from webapp.pages.schema_forms import Input, Option
 from webapp.projects import services
 from webapp.projects.api import AuditFilters
@@ -34,10 +40,8 @@ def project_list(request: HttpRequest) -> HttpResponse:
 
 def project_detail(request: HttpRequest, pk: int) -> HttpResponse:
     """A POST adds a member."""
-    project, typed = get_object_or_404(Project, pk=pk), request.POST
-    username = Input(name="username", label="User name", text=typed.get("username", ""), required=True)
-    role = Input(name="role", label="Role", widget="select", text=typed.get("role", Role.MEMBER))
-    role.options = [Option(value, label) for value, label in Role.choices]
+    project = get_object_or_404(Project, pk=pk)
+    username, role = _member_inputs(request.POST)
     if request.method == "POST":
         try:
             services.add_member(project, username=username.text, role=role.text, by=user_of(request))
@@ -45,24 +49,58 @@ def project_detail(request: HttpRequest, pk: int) -> HttpResponse:
             (role if "role" in error.problems else username).problems += error.problems.values()
         else:
             return redirect("pages:project", pk)
+    status = 400 if username.problems or role.problems else 200
+    return _project_page(request, project, status, username=username, role=role)
+
+
+def _member_inputs(typed: Mapping[str, Any]) -> tuple[Input, Input]:
+    roles = [Option(value, label) for value, label in Role.choices]
+    return (
+        Input(name="username", label="User name", text=typed.get("username", ""), required=True),
+        Input(name="role", label="Role", widget="select", text=typed.get("role", Role.MEMBER), options=roles),
+    )
+
+
+def _project_page(request: HttpRequest, project: Project, status: int, **shown: Any) -> HttpResponse:
     members = project.memberships.select_related("user").order_by("user__username")
+    username, role = _member_inputs({})
     context = {
         "project": project,
-        "members": [(member, may_write_code(member.user)) for member in members],
-        "is_owner": role_in(pk) == Role.OWNER,
+        "members": [(each, may_write_code(each.user), version_of(_rights_of(each))) for each in members],
+        "is_owner": role_in(project.pk) == Role.OWNER,
         "is_default": project.name == services.DEFAULT_NAME,
         "username": username,
         "role": role,
+        "name": _name_input(project.name),
+        "edit": Edit(project, _name_of, {}),
     }
-    status = 400 if username.problems or role.problems else 200
-    return render_page(request, "projects/detail.html", context, status=status)
+    return render_page(request, "projects/detail.html", context | shown, status=status)
+
+
+def _name_input(text: str) -> Input:
+    return Input(name="name", label="Project's name", text=text, required=True)
+
+
+def _name_of(project: Project) -> dict[str, Any]:
+    return {"name": project.name}
+
+
+def _rights_of(member: Membership) -> dict[str, Any]:
+    return {"role": member.role, "writes_code": may_write_code(member.user)}
 
 
 @require_POST
 def rename(request: HttpRequest, pk: int) -> HttpResponse:
-    with outcome_as_message(request, "The name is saved."):
-        services.rename_project(get_object_or_404(Project, pk=pk), request.POST.get("name", ""))
-    return redirect("pages:project", pk)
+    project, name = get_object_or_404(Project, pk=pk), _name_input(request.POST.get("name", ""))
+    edit = Edit(project, _name_of, request.POST)
+    shown = problems_to(lambda problems: name.problems.extend(problems.values()))
+    with shown, suppress(EditConflict), edit.saving({"name": name.text}):
+        services.rename_project(project, name.text)
+        messages.success(request, "The name is saved.")
+        return redirect("pages:project", pk)
+    project.refresh_from_db()
+    name.text = edit.taken.get("name", name.text)
+    return _project_page(request, project, 409 if edit.has_conflict else 400, name=name, edit=edit)
 
 
 @require_POST
@@ -72,9 +110,12 @@ def change_member(request: HttpRequest, project: int, pk: int) -> HttpResponse:
         with outcome_as_message(request, f"{member} is no longer in this project."):
             services.remove_member(member)
     else:
-        writes_code = "writes_code" in request.POST if user.is_superuser else None
-        with outcome_as_message(request, f"What {member} may do is saved."):
-            services.change_member(member, role=request.POST.get("role"), writes_code=writes_code, by=user)
+        typed: dict[str, Any] = {"role": request.POST.get("role")}
+        if user.is_superuser:
+            typed["writes_code"] = "writes_code" in request.POST
+        edit = Edit(member, _rights_of, request.POST)
+        with outcome_as_message(request, f"What {member} may do is saved."), edit.saving(typed):
+            services.change_member(member, **typed, by=user)
     has_left = member.pk is None and member.user == user
     return redirect("pages:projects") if has_left else redirect("pages:project", project)
 

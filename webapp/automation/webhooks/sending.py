@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 from django.utils import timezone
 
 from rollouts.errors import CoppiceError, InvalidInput
-from webapp.automation.models import Delivery, Webhook
+from webapp.automation.models import Delivery
 from webapp.automation.webhooks.hosts import allowed_url
 from webapp.automation.webhooks.signing import signed_headers
 from webapp.environments.encryption import decrypt
@@ -89,7 +89,7 @@ async def _post(url: httpx.URL, headers: dict[str, str], body: str) -> int:
 @transaction.atomic
 def _record(claimed: Delivery, attempt: dict[str, object]) -> None:
     if attempt["status_code"] == httpx.codes.GONE:
-        turn_off(claimed.webhook)
+        claimed.webhook.turn_off("Its receiver answered 410 Gone.")
     if not (delivery := Delivery.objects.select_for_update().filter(pk=claimed.pk).first()):
         return  # Its webhook was deleted meanwhile.
     delivery.attempts = [*delivery.attempts, attempt][-ATTEMPTS_KEPT:]
@@ -101,10 +101,3 @@ def _record(claimed: Delivery, attempt: dict[str, object]) -> None:
     elif delivery.status == Delivery.Status.PENDING:
         delivery.status, delivery.next_attempt_at = Delivery.Status.FAILED, None
     delivery.save(update_fields=["attempts", "tries_left", "status", "next_attempt_at"])
-
-
-def turn_off(webhook: Webhook) -> None:
-    """Gives up what is pending, too. The caller has a transaction."""
-    Webhook.objects.filter(pk=webhook.pk).update(enabled_at=None)
-    pending = webhook.deliveries.filter(status=Delivery.Status.PENDING)
-    pending.update(status=Delivery.Status.FAILED, tries_left=0, next_attempt_at=None)

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import PurePath
 from typing import BinaryIO, cast
@@ -17,10 +18,11 @@ from webapp.accounts.models import Project
 from webapp.environments import services
 from webapp.environments.archives import listings_of
 from webapp.environments.duplicates import Duplicates, check_data, overlaps_in
-from webapp.environments.forms import EnvironmentForm, as_typed, first_draft
+from webapp.environments.forms import EnvironmentForm, as_typed, edited_values, first_draft
 from webapp.environments.models import ConnectionTest, Dataset, Environment, HubImport
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.jobs.models import ACTIVE, Status
+from webapp.pages.edits import Edit, EditConflict
 from webapp.pages.responses import paged, problems_to, render_page, whole_number
 from webapp.pages.schema_forms import Input
 from webapp.projects.choice import ProjectChoice
@@ -137,21 +139,28 @@ def environment_detail(request: HttpRequest, pk: int) -> HttpResponse:
 
 def edit_environment(request: HttpRequest, pk: int | None = None) -> HttpResponse:
     environment = None if pk is None else get_object_or_404(Environment, pk=pk)
+    edit = environment and Edit(
+        environment, lambda each: edited_values(services.draft_of(each)), request.POST
+    )
     if request.method != "POST":
-        form = EnvironmentForm(
+        typed = (
             as_typed(environment)
             if environment
-            else first_draft(request.GET.get("dataset"), user_of(request)),
-            environment,
+            else first_draft(request.GET.get("dataset"), user_of(request))
         )
+        form = EnvironmentForm(typed, environment)
     else:
         form = EnvironmentForm(request.POST, environment)
-        with problems_to(form.add_problems):
-            saved = form.save(user_of(request))
+        with problems_to(form.add_problems), suppress(EditConflict):
+            with edit.saving(form.values()) if edit else nullcontext():
+                saved = form.save(user_of(request))
             messages.success(request, f"Saved as revision {saved.revision.number}.")
             return redirect("pages:environment", saved.pk)
-    context = {"form": form, "environment": environment}
-    return render_page(request, "environments/edit.html", context, status=400 if form.troubled else 200)
+    status = 400 if form.troubled else 200
+    if environment and edit and edit.has_conflict:
+        form, status = EnvironmentForm(edit.merged(request.POST, as_typed(environment)), environment), 409
+    context = {"form": form, "environment": environment, "edit": edit}
+    return render_page(request, "environments/edit.html", context, status=status)
 
 
 @require_POST
