@@ -2,12 +2,14 @@ from django.contrib.auth.models import AbstractUser
 from django.db import models
 from django.utils import timezone
 
+from webapp.records import Deletable
+
 
 class User(AbstractUser):
     """Django's user, under our own name so that it can grow."""
 
 
-class Project(models.Model):
+class Project(Deletable):
     name = models.CharField(max_length=200, unique=True)
     created_at = models.DateTimeField(auto_now_add=True)
 

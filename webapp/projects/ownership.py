@@ -5,6 +5,7 @@ import functools
 from django.db.models import Model
 
 from webapp.accounts.models import Project
+from webapp.records import Deletable
 
 
 @functools.cache
@@ -39,3 +40,19 @@ def project_id_of(record: Model) -> int | None:
             return None
     project_id: int | None = getattr(record, f"{last}_id")
     return project_id
+
+
+@functools.cache
+def deletable_parents(model: type[Model]) -> list[tuple[str, type[Model]]]:
+    """Those on the way to its project whose deletion hides it, each with the lookup that leads there."""
+    parents: list[tuple[str, type[Model]]] = []
+    names = (project_path(model) or "pk").split("__")
+    for depth, name in enumerate(names, 1):
+        if name == "pk" or (
+            name == "project" and issubclass(model, Deletable)
+        ):  # It is marked with its project.
+            break
+        model = model._meta.get_field(name).related_model  # type: ignore[assignment]
+        if issubclass(model, Deletable):
+            parents.append(("__".join(names[:depth]), model))
+    return parents

@@ -15,7 +15,7 @@ from django.db.models import Model, QuerySet
 
 from webapp.accounts.models import User
 from webapp.projects.models import AuditEntry, Role
-from webapp.projects.ownership import project_id_of, project_path
+from webapp.projects.ownership import deletable_parents, project_id_of, project_path
 
 Rows = TypeVar("Rows", bound=QuerySet[Any])
 
@@ -86,9 +86,13 @@ def role_in(project_id: int) -> str | None:
 def visible(rows: Rows, role: Role = Role.VIEWER) -> Rows:
     """Those of the projects in which the user has at least this role."""
     visit = current_visit()
-    if visit is None or visit.is_administrator:
+    if visit is None:
         return rows.all()
     model: type[Model] = rows.model
+    for lookup, parent in deletable_parents(model):  # Its rows outlast its deletion for a while.
+        rows = rows.exclude(**{f"{lookup}__in": parent._base_manager.exclude(deleted_at=None)})
+    if visit.is_administrator:
+        return rows.all()
     if (path := project_path(model)) is None:
         return rows.none()
     role = Role.OWNER if model._meta.label in OWNERS_ONLY else role
