@@ -63,7 +63,7 @@ class CarefulEdits(admin.ModelAdmin[Any]):
         return super().render_change_form(request, context, *args, **kwargs)
 
     def get_form(self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any) -> Any:
-        base: Any = super().get_form(request, obj, change, **kwargs)
+        base: Any = super().get_form(request, obj, change=change, **kwargs)
         check = self.check_edit
 
         class Checked(base):  # type: ignore[misc]
