@@ -1,6 +1,6 @@
 from django.contrib import admin
 
-from webapp.insights.models import Finding, Tally
+from webapp.insights.models import BehaviourCounts, Finding, Tally
 from webapp.runs.admin import RunRecordAdmin
 
 
@@ -14,3 +14,8 @@ class FindingAdmin(RunRecordAdmin):
 @admin.register(Tally)
 class TallyAdmin(RunRecordAdmin):
     list_display = ["run", "trained", "stale", "flat", "replaced", "unscored", "left_out"]
+
+
+@admin.register(BehaviourCounts)
+class BehaviourCountsAdmin(RunRecordAdmin):
+    list_display = ["run", "first_step", "last_step", "rollouts"]

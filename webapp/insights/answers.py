@@ -132,7 +132,7 @@ def learning(window: rules.Window, evaluations: Sequence[Record], doubts: Sequen
     changes = {title: training, "Held-out reward": held_out}
     facts = {name: f"{number(each.before)} → {number(each.after)}" for name, each in changes.items() if each}
     if not window.is_supervised and (flat := values_of(window.recent, "flat_share")):
-        facts["Flat groups"] = share(fmean(flat))
+        facts["Flat groups"] = _with_trend(flat)
     tone, verdict, text = _progress(training, held_out, is_loss=window.is_supervised)
     if doubts and tone == "good":
         return Answer("warning", "It has, but may have stalled", f"{text} {_sentences(doubts)}", facts)
@@ -183,9 +183,9 @@ def correct(window: rules.Window, doubts: Sequence[str]) -> Answer:
         gap = median(values_of(measured, "logprob_gap"))
         allowed = median(rules.allowed_gap(window, step) for step in measured)
         facts["Logprob gap"] = f"{gap:.2g}, of {allowed:.2g} allowed"
-    facts["Cut off"] = share(rules.truncated_share(window.recent))
+    facts["Cut off"] = _with_trend([rules.truncated_share([step]) for step in window.recent])
     if window.is_rewarded:
-        facts["Unscored"] = share(rules.unscored_share(window.recent))
+        facts["Unscored"] = _with_trend([rules.unscored_share([step]) for step in window.recent])
     if doubts:
         return Answer("warning", "Needs a look", _sentences(doubts), facts)
     if len(window.steps) < rules.FEWEST_STEPS:
@@ -214,6 +214,14 @@ def _nothing_scored(run: Run, window: rules.Window) -> Answer | None:
     return Answer(
         "bad", "No", f"No rollout has a reward. The latest cause: {cause}", correct(window, []).facts
     )
+
+
+def _with_trend(shares: Sequence[float]) -> str:
+    """Their mean, unless the latest steps have left it behind."""
+    change = between_steps(shares[: -rules.LATEST_STEPS], shares[-rules.LATEST_STEPS :])
+    if change and (change.rose(3) or change.fell(3)):
+        return f"{share(change.after)}, {'up' if change.rose(3) else 'down'} from {share(change.before)}"
+    return share(fmean(shares))
 
 
 def _sentences(titles: Sequence[str]) -> str:

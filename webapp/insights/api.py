@@ -12,6 +12,7 @@ from webapp.api.serializers import validated
 from webapp.errors import Conflict
 from webapp.insights import logs, serializers
 from webapp.insights.answers import answers_of
+from webapp.insights.behaviours.history import behaviours_of
 from webapp.insights.curves import METRICS, curve_of
 from webapp.insights.differences import chosen_runs, differences_of
 from webapp.insights.ledger import ledger_of
@@ -45,6 +46,14 @@ class Findings(ListWithin):
     queryset = Finding.objects.all()
     serializer_class = serializers.FindingSerializer
     filterset_class = FindingFilters
+
+
+class Behaviours(APIView):
+    @extend_schema(responses=serializers.BehaviourListSerializer)
+    def get(self, request: Request, pk: int) -> Response:
+        """The phrases, repetitions and tool sequences whose share is rising, suspects first."""
+        found = behaviours_of(get_object_or_404(Run, pk=pk))
+        return Response(serializers.BehaviourListSerializer({"results": found, "next": None}).data)
 
 
 class Remedies(APIView):

@@ -8,9 +8,11 @@ from trainer.metrics.names import STEP_METRICS
 from webapp.insights.answers import answers_of
 from webapp.insights.history import first_and_latest_evaluation, steps_within
 from webapp.insights.ledger import ledger_of
+from webapp.insights.links import links_of
 from webapp.insights.logs import logs_of
 from webapp.insights.models import Finding
 from webapp.insights.remedies import remedies_of
+from webapp.insights.rules import EMERGING
 from webapp.runs.models import Checkpoint, Evaluation, Export, Part, Run
 
 SAMPLES_SHOWN = 3
@@ -42,10 +44,10 @@ def metric_sections() -> dict[str, list[dict[str, Any]]]:
 
 def tabs_of(run: Run) -> dict[str, str]:
     """Their titles, by the name that `?tab=` takes."""
+    own = []
     if run.kind == Run.Kind.TRAINING:
-        own = ["metrics", "samples", *["evaluations"] * run.may_evaluate, "checkpoints"]
-    else:
-        own = []
+        own += ["metrics", "samples"] if run.is_supervised else ["metrics", "behaviours", "samples"]
+        own += ["evaluations", "checkpoints"] if run.may_evaluate else ["checkpoints"]
     return {name: name.capitalize() for name in ("overview", *own, "logs", "settings")}
 
 
@@ -71,10 +73,11 @@ def page_of(run: Run, *, everything: bool = False) -> dict[str, Any]:
 
 
 def health_of(run: Run) -> dict[str, Any]:
-    findings = list(Finding.objects.filter(run=run).order_by("-active", "id"))
+    findings = list(Finding.objects.filter(run=run).select_related("run").order_by("-active", "id"))
+    findings.sort(key=lambda each: (not each.active, each.kind != EMERGING))  # It names the others' cause.
     return {
         "answers": vars(answers_of(run, findings)),
-        "findings": findings,
+        "findings": [(each, links_of(each)) for each in findings],
         "has_flat_finding": any(each.active and each.kind == "flat_groups" for each in findings),
         "remedies": remedies_of(run, findings),
     }

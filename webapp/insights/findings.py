@@ -20,10 +20,13 @@ CLEAR_AFTER_STEPS = 10
 
 def review_step(run: Run) -> None:
     """The caller holds the run's row."""
-    with _harmless(run):
-        _keep(run, run.step, rules.after_step(window_of(run)))
-        gone = Finding.objects.filter(run=run, active=True, last_step__lte=run.step - CLEAR_AFTER_STEPS)
-        gone.exclude(kind=rules.HELD_OUT_FALLS).update(active=False)
+    with harmless(run):
+        keep(run, run.step, rules.after_step(window := window_of(run)))
+        unseen = Finding.objects.filter(run=run, active=True, last_step__lt=run.step)
+        for each in unseen.exclude(kind=rules.HELD_OUT_FALLS):
+            is_old = each.last_step <= run.step - CLEAR_AFTER_STEPS
+            if is_old or rules.has_receded(window, each.kind, each.subject):
+                unseen.filter(pk=each.pk).update(active=False)
 
 
 def review_evaluation(run: Run, latest: Evaluation) -> None:
@@ -32,19 +35,19 @@ def review_evaluation(run: Run, latest: Evaluation) -> None:
     earlier = earlier.exclude(reward_mean=None)
     if not (best := earlier.order_by("-reward_mean", "step").first()):
         return
-    with _harmless(run):
+    with harmless(run):
         spans = (best.step + 1, best.step + rules.STRETCH), (latest.step - rules.STRETCH + 1, latest.step)
         steps = steps_within(run, *spans)
         symptoms = rules.after_evaluation(
             best.summary(), latest.summary(), earlier.count() + 1, steps, is_supervised=run.is_supervised
         )
-        _keep(run, latest.step, symptoms)
+        keep(run, latest.step, symptoms)
         Finding.objects.filter(run=run, kind=rules.HELD_OUT_FALLS, last_step__lt=latest.step).update(
             active=False
         )
 
 
-def _keep(run: Run, step: int, symptoms: list[rules.Symptom]) -> None:
+def keep(run: Run, step: int, symptoms: list[rules.Symptom]) -> None:
     for symptom in symptoms:
         fields = {**asdict(symptom), "last_step": step, "active": True}
         if not Finding.objects.filter(run=run, kind=symptom.kind, subject=symptom.subject).update(**fields):
@@ -52,7 +55,7 @@ def _keep(run: Run, step: int, symptoms: list[rules.Symptom]) -> None:
 
 
 @contextmanager
-def _harmless(run: Run) -> Iterator[None]:
+def harmless(run: Run) -> Iterator[None]:
     """Rewards may be any floats, and a sum of them that overflows must not cost the run its step."""
     try:
         with transaction.atomic():

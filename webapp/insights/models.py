@@ -3,7 +3,7 @@ from typing import Any
 from django.db import models
 
 from webapp.fields import ExactJSONField, SafeTextField
-from webapp.runs.models import Run
+from webapp.runs.models import Run, RunEnvironment
 
 
 class Finding(models.Model):
@@ -24,6 +24,9 @@ class Finding(models.Model):
     advice = SafeTextField(help_text="What to try.")
     metric = models.CharField(max_length=32, help_text="The curve that shows it.")
     evidence = ExactJSONField(help_text="The numbers behind `text`, by name.")
+    search = ExactJSONField(
+        default=dict, blank=True, help_text="The filters that find its rollouts, if any do."
+    )
     step = models.PositiveIntegerField(help_text="Where it was first found.")
     last_step = models.PositiveIntegerField(help_text="Where it was last found.")
     active = models.BooleanField(default=True, help_text="False once it has cleared.")
@@ -57,3 +60,25 @@ class Tally(models.Model):
 
     def __str__(self) -> str:
         return f"Tally of run {self.run_id}"
+
+
+class BehaviourCounts(models.Model):
+    """What an environment's rollouts did in a step, or in several. `behaviours/counting.py` has the columns."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+")
+    environment = models.ForeignKey(RunEnvironment, models.CASCADE, related_name="+")
+    attempt = models.PositiveIntegerField()
+    first_step = models.PositiveIntegerField()
+    last_step = models.PositiveIntegerField()
+    rollouts = models.PositiveBigIntegerField(help_text="How many were read.")
+    groups = models.PositiveBigIntegerField()
+    names = SafeTextField(blank=True, help_text="Of the commonest behaviours, one on each line.")
+    rows = models.BinaryField(help_text="A row of little-endian float32 for each.")
+    floor = models.PositiveBigIntegerField(help_text="The most rollouts that any other behaviour was in.")
+    examples = ExactJSONField(help_text="An instance of each repetition.")
+
+    class Meta:
+        verbose_name_plural = "behaviour counts"
+
+    def __str__(self) -> str:
+        return f"Behaviours of steps {self.first_step} to {self.last_step}"

@@ -44,12 +44,18 @@ class Pairing:
     low: float | None
     high: float | None
     verdict: str
+    reason: str
     better: int
     worse: int
     unchanged: int
     caveats: list[str]
     pairs: list[Pair]
     """Worst first."""
+
+    @property
+    def is_too_few(self) -> bool:
+        """If so its interval is not to be trusted."""
+        return self.better + self.worse < FEWEST_CHANGED
 
 
 def evaluation_named(name: str, field: str) -> Evaluation:
@@ -89,9 +95,7 @@ def pair_up(before: Evaluation, after: Evaluation) -> Pairing:
     differences = [pair.difference for pair in pairs]
     better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
     low, high = student_interval(differences) if len(pairs) > 1 else (None, None)
-    verdict = "unclear"
-    if low is not None and high is not None and better + worse >= FEWEST_CHANGED:
-        verdict = "better" if low > 0 else "worse" if high < 0 else verdict
+    verdict, reason = _verdict(low, high, better + worse)
     caveats = []
     if any(_scoring(earlier) != _scoring(later) for earlier, later in matched):
         caveats.append("Their rewards differ, so a change may be the reward's and not the model's.")
@@ -108,12 +112,22 @@ def pair_up(before: Evaluation, after: Evaluation) -> Pairing:
         low=low,
         high=high,
         verdict=verdict,
+        reason=reason,
         better=better,
         worse=worse,
         unchanged=len(pairs) - better - worse,
         caveats=caveats,
         pairs=pairs,
     )
+
+
+def _verdict(low: float | None, high: float | None, changed: int) -> tuple[str, str]:
+    if low is None or high is None or changed < FEWEST_CHANGED:
+        few = f"Only {changed} task{'s' * (changed > 1)} changed" if changed else "No task changed"
+        return "unclear", f"{few}. It takes {FEWEST_CHANGED} to rule out chance."
+    if low > 0 or high < 0:
+        return "better" if low > 0 else "worse", "The interval excludes 0."
+    return "unclear", "The interval includes 0."
 
 
 def _matched(before: Evaluation, after: Evaluation) -> list[tuple[RunEnvironment, RunEnvironment]]:

@@ -14,7 +14,9 @@ from webapp.insights.trends import Change, Record, between_evaluations, between_
 
 STRETCH = 20
 """Steps that are averaged before anything is said of them."""
-FEWEST_STEPS, FEWEST_ROLLOUTS = 5, 8
+FEWEST_STEPS, LATEST_STEPS, FEWEST_ROLLOUTS = 5, 3, 8
+FLAT_SHARE = 0.75
+WATCHED_FALL = 0.1
 TRUNCATED_SHARE = 0.3
 UNSCORED_SHARE = 0.2
 COLLAPSED_NATS, COLLAPSED_RATIO = 0.1, 0.2
@@ -51,6 +53,7 @@ class Symptom:
     advice: str
     evidence: dict[str, float] = field(default_factory=dict)
     subject: str = ""
+    search: dict[str, str] = field(default_factory=dict)
 
 
 def _span(steps: Sequence[Record]) -> str:
@@ -73,7 +76,7 @@ def flat_groups(window: Window) -> Iterator[Symptom]:
     if len(shares) < FEWEST_STEPS or unscored_share(window.recent) >= 0.5 or any(crashes(window)):
         return
     share, groups = fmean(shares), len(shares) * window.groups_per_step
-    if share >= max(0.75, 0.6 + 1.5 / math.sqrt(groups)):
+    if share >= max(FLAT_SHARE, 0.6 + 1.5 / math.sqrt(groups)):
         yield Symptom(
             "flat_groups",
             "learning",
@@ -210,7 +213,7 @@ def watched_reward_falls(window: Window) -> Iterator[Symptom]:
             watched = between_steps(values_of(then, "components", name), values_of(now, "components", name))
             if not (reward and watched and reward.rose(3) and watched.fell(5)):
                 continue
-            if watched.before - watched.after < 0.1 * abs(watched.before):
+            if watched.before - watched.after < WATCHED_FALL * abs(watched.before):
                 continue
             yield Symptom(
                 "watched_reward_falls",
@@ -242,12 +245,57 @@ STEP_RULES: tuple[Callable[[Window], Iterator[Symptom]], ...] = (
     logprob_gap,
     watched_reward_falls,
 )
-HELD_OUT_FALLS = "held_out_falls"
+HELD_OUT_FALLS, EMERGING = "held_out_falls", "emerging_behaviour"
 
 
 def after_step(window: Window) -> list[Symptom]:
     """Each rule is about sampled rollouts. Even entropy is meant to fall on demonstrations."""
-    return [] if window.is_supervised else [symptom for rule in STEP_RULES for symptom in rule(window)]
+    symptoms = () if window.is_supervised else (each for rule in STEP_RULES for each in rule(window))
+    return [each for each in symptoms if not has_receded(window, each.kind, each.subject)]
+
+
+def has_receded(window: Window, kind: str, subject: str) -> bool:
+    """Whether the latest steps are clearly better than those before, and on the right side of the threshold."""
+    severities = _severities(window, kind, subject)
+    # The fewer steps there are to go by, the further they must have come.
+    for count, level, errors in ((LATEST_STEPS, 2 / 3, 2), (FEWEST_STEPS, 1, 3)):
+        change = between_steps(severities[:-count], severities[-count:])
+        if change and change.after < level and change.fell(errors):
+            return True
+    return False
+
+
+def _severities(window: Window, kind: str, subject: str) -> list[float]:
+    """For each recent step, a measure that is 1 at that finding's threshold and higher for worse."""
+    steps = window.recent
+    match kind:
+        case "flat_groups":
+            return [share / FLAT_SHARE for share in values_of(steps, "flat_share")]
+        case "truncation":
+            return [truncated_share([step]) / TRUNCATED_SHARE for step in steps]
+        case "unscored":
+            return [unscored_share([step]) / UNSCORED_SHARE for step in steps]
+        case "crashes":
+            return [_crashed_share(step, subject) / COMMON_SHARE for step in steps]
+        case "entropy_collapse":
+            return [COLLAPSED_NATS / max(each, COLLAPSED_NATS / 3) for each in values_of(steps, "entropy")]
+        case "logprob_gap":
+            measured = [step for step in steps if step.get("logprob_gap") is not None]
+            ratios = [(step["logprob_gap"] / allowed_gap(window, step), step) for step in measured]
+            # Stale steps are allowed so much that they say nothing of a gap which on-policy ones have shown.
+            fresh = [ratio for ratio, step in ratios if step.get("staleness_max") == 0]
+            return fresh if fresh and median(fresh) > 1 else [ratio for ratio, _ in ratios]
+        case "watched_reward_falls" if values := values_of(window.steps, "components", subject):
+            best = max(fmean(values[at : at + FEWEST_STEPS]) for at in range(0, len(values), FEWEST_STEPS))
+            return [(best - each) / (WATCHED_FALL * abs(best) or 1) for each in values[-STRETCH:]]
+    return []
+
+
+def _crashed_share(step: Record, subject: str) -> float:
+    counts = (
+        count for cause, count in (step.get("crashes") or {}).items() if cause[:MAX_CAUSE_CHARS] == subject
+    )
+    return float(sum(counts) / max(1, step.get("rollouts") or 0))
 
 
 def after_evaluation(

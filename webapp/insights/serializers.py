@@ -6,9 +6,11 @@ from webapp.api.serializers import number_field
 from webapp.insights.curves import DEFAULT_POINTS, LAST_STEP, MAX_POINTS
 from webapp.insights.differences import MAX_RUNS
 from webapp.insights.ledger import FATES
+from webapp.insights.links import links_of
 from webapp.insights.models import Finding
 
 Plain = serializers.Serializer[Any]
+SEARCH = "The query parameters with which `runs/ID/rollouts/` finds its rollouts."
 
 
 def _values(**options: Any) -> serializers.ListField:
@@ -17,10 +19,46 @@ def _values(**options: Any) -> serializers.ListField:
 
 class FindingSerializer(serializers.ModelSerializer[Finding]):
     evidence = serializers.DictField(child=serializers.FloatField())
+    search = serializers.DictField(child=serializers.CharField(), help_text=SEARCH)
+    links = serializers.SerializerMethodField(
+        help_text="For `emerging_behaviour`, the paths of pages: `search`, `bench`, and `fork` or else `clone`."
+    )
 
     class Meta:
         model = Finding
         exclude = ["run"]
+
+    def get_links(self, finding: Finding) -> dict[str, str]:
+        return links_of(finding)
+
+
+class BehaviourSerializer(Plain):
+    kind = serializers.CharField(source="behaviour.kind", help_text="`phrase`, `repetition` or `tools`.")
+    title = serializers.CharField(source="behaviour.title")
+    environment = serializers.CharField(source="played.name")
+    onset_step = serializers.IntegerField(source="behaviour.onset_step", help_text="Where its rise began.")
+    share_before = serializers.FloatField(source="behaviour.share_before")
+    share_now = serializers.FloatField(source="behaviour.share_now")
+    push = serializers.DictField(
+        source="behaviour.push",
+        child=serializers.FloatField(),
+        help_text="The mean advantage of its rollouts, split by reward component.",
+    )
+    reward = serializers.CharField(
+        source="behaviour.reward",
+        allow_null=True,
+        help_text="The component that pushes it most, if any does.",
+    )
+    verdict = serializers.CharField(
+        source="behaviour.verdict", help_text="`suspect`, `asked_for`, `rewarded` or `unrewarded`."
+    )
+    reason = serializers.CharField(source="behaviour.reason")
+    search = serializers.DictField(child=serializers.CharField(), help_text=SEARCH)
+
+
+class BehaviourListSerializer(Plain):
+    results = BehaviourSerializer(many=True)
+    next = serializers.CharField(allow_null=True, help_text="Always null.")
 
 
 class AnswerSerializer(Plain):
@@ -169,6 +207,7 @@ class PairingSerializer(Plain):
     low = serializers.FloatField(allow_null=True, help_text="The low end of its 95% interval.")
     high = serializers.FloatField(allow_null=True)
     verdict = serializers.ChoiceField(["better", "worse", "unclear"])
+    reason = serializers.CharField(help_text="For the verdict.")
     better = serializers.IntegerField()
     worse = serializers.IntegerField()
     unchanged = serializers.IntegerField()

@@ -1,5 +1,6 @@
 """The parts of the run page that it fetches again as the run goes on, and the page that compares runs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 
 from rollouts.errors import InvalidInput
+from webapp.insights.behaviours.history import behaviours_of
 from webapp.insights.curves import METRICS
 from webapp.insights.dashboard import health_of
 from webapp.insights.differences import MAX_RUNS, chosen_runs, differences_of
 from webapp.insights.ledger import ledger_of
+from webapp.insights.links import search_path
 from webapp.insights.pairing import Pair, evaluation_named, pair_up
 from webapp.pages.responses import paged, render_page, whole_number
 from webapp.projects.scope import visible
@@ -29,6 +32,12 @@ def health(request: HttpRequest, pk: int) -> HttpResponse:
     return render_page(request, "runs/parts/health.html", {"run": run, **health_of(run)})
 
 
+def behaviours(request: HttpRequest, pk: int) -> HttpResponse:
+    run = get_object_or_404(Run, pk=pk, kind=Run.Kind.TRAINING)
+    rows = [(seen, seen.behaviour, search_path(run, seen.search)) for seen in behaviours_of(run)]
+    return render_page(request, "runs/parts/behaviours.html", {"run": run, "rising": rows, "is_read": True})
+
+
 def ledger(request: HttpRequest, pk: int) -> HttpResponse:
     run = get_object_or_404(Run, pk=pk)
     return render_page(request, "runs/parts/ledger.html", {"run": run, "ledger": ledger_of(run)})
@@ -41,13 +50,15 @@ def compare(request: HttpRequest) -> HttpResponse:
     except InvalidInput as error:
         problem = error.problems["run"] if ids else ""
         return render_page(request, "runs/compare.html", {"problem": problem}, status=400 if ids else 200)
+    _tell_apart(runs)
     differences, names = differences_of(runs), {run.pk: run.name for run in runs}
     others = visible(Run.objects.exclude(pk__in=names)).order_by("-id").values_list("id", "name")
     context = {
         "runs": runs,
         "others": others[:RUNS_OFFERED] if len(runs) < MAX_RUNS else [],
         "overlaid": [
-            {"id": run.pk, "name": run.name, "trains": run.kind == Run.Kind.TRAINING} for run in runs
+            {"id": run.pk, "name": run.name, "trains": run.kind == Run.Kind.TRAINING, "marks": _marks(run)}
+            for run in runs
         ],
         "trains": any(run.kind == Run.Kind.TRAINING for run in runs),
         "main_charts": {name: METRICS[name] for name in MAIN},
@@ -58,6 +69,18 @@ def compare(request: HttpRequest) -> HttpResponse:
         **_paired(request, runs),
     }
     return render_page(request, "runs/compare.html", context)
+
+
+def _tell_apart(runs: Sequence[Run]) -> None:
+    """Adds the id to a name that several have, for this page alone."""
+    counts = Counter(run.name for run in runs)
+    for run in runs:
+        if counts[run.name] > 1:
+            run.name = f"{run.name} (#{run.pk})"
+
+
+def _marks(run: Run) -> list[dict[str, Any]]:
+    return [{"step": each.step, "text": f"{run.name}: {'; '.join(each.lines)}"} for each in run.changes.all()]
 
 
 def _paired(request: HttpRequest, runs: Sequence[Run]) -> dict[str, Any]:

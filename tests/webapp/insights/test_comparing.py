@@ -122,3 +122,18 @@ def test_queries_do_not_grow_with_runs_or_tasks(browser, routing):
         return queries_of(browser, "/compare/?" + "&".join(f"run={run.pk}" for run in runs))
 
     assert queries(2, 2) == queries(5, 12)
+
+
+def test_runs_of_one_name_are_told_apart_and_four_tasks_get_one_verdict(browser, routing):
+    first, second = launch(routing), launch(routing)
+    second.changes.create(attempt=2, step=3, settings={"steps": {"old": 3, "new": 5}}, effect=0)
+    found = paired(browser, evaluate(first, 0, [0, 0, 0, 0]), evaluate(second, 0, [1, 1, 1, 0.9]))
+    assert (found["verdict"], found["reason"]) == (
+        "unclear",
+        "Only 4 tasks changed. It takes 6 to rule out chance.",
+    )
+    page = browser.get(f"/compare/?run={first.pk}&run={second.pk}")
+    assert found["reason"] in page.text and "95% interval:" not in page.text
+    assert all(f"run (#{each.pk}), step 0" in page.text for each in (first, second))
+    marks = [each["marks"] for each in page.context["overlaid"]]
+    assert marks == [[], [{"step": 3, "text": f"run (#{second.pk}): steps: 3 → 5"}]]

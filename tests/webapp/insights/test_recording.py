@@ -257,3 +257,12 @@ def test_a_run_that_scores_nothing_is_not_correct_from_its_first_step(api, owner
     run = stepped(owner, error="Reward 'own' failed. KeyError: 'label'")
     answer = api.get(f"runs/{run}/health/").json()["correct"]
     assert (answer["tone"], answer["verdict"]) == ("bad", "No") and "KeyError: 'label'" in answer["text"]
+
+
+def test_a_finding_clears_as_soon_as_the_run_has_outgrown_it(api, owner):
+    driver = Driver(owner)
+    for share in (0.58, 0.62, 0.55, 0.6, 0.5, 0.45, 0.3, 0.2, 0.1, 0.06, 0.05, 0.05, 0.05):
+        driver.take_steps(1, stop_reasons={"length": share})
+    assert [(each.kind, each.active) for each in driver.run.findings.all()] == [("truncation", False)]
+    answer = api.get(f"runs/{driver.run.pk}/health/").json()["correct"]
+    assert (answer["verdict"], answer["facts"]["Cut off"]) == ("Nothing amiss", "5.0%, down from 39.6%")

@@ -142,3 +142,21 @@ def test_a_supervised_run_is_judged_by_its_loss_and_evaluations():
     assert "memorising its demonstrations" in found.text
     steps[-1]["traces_dropped"] = 2
     assert "left out 2" in answers.correct(supervised, []).text
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("flat_groups", {"flat_share": 1}),
+        ("truncation", {"stop_reasons": {"length": 0.7}}),
+        ("unscored", {"unscored": 14}),
+        ("crashes", {"crashes": {"agent: OSError": 30}}),
+        ("entropy_collapse", {"entropy": 0.01}),
+        ("logprob_gap", {"logprob_gap": 1.2}),
+        ("watched_reward_falls", {"reward_mean": 0.9, "components": {"style": 0.1}}),
+    ],
+)
+def test_a_fault_that_the_latest_steps_have_left_behind_is_no_finding(kind, changes):
+    well = {"flat_share": 0.25, "reward_mean": 0.3, "components": {"style": 0.6}}
+    steps = steps_of(43, changes=lambda step, rng: well | changes if 20 < step <= 40 else well)
+    assert (kinds(steps[:40]), kinds(steps)) == ([kind], [])

@@ -1,4 +1,4 @@
-from webapp.insights.models import Finding, Tally
+from webapp.insights.models import BehaviourCounts, Finding, Tally
 
 
 def add_one(owner, run):
@@ -6,3 +6,5 @@ def add_one(owner, run):
     Finding.objects.create(
         run=run, kind="unscored", question="correct", title="Unscored", evidence={}, step=1, last_step=2
     )
+    sizes = {"attempt": 1, "first_step": 1, "last_step": 1, "rollouts": 8, "groups": 1, "floor": 0}
+    BehaviourCounts.objects.create(run=run, environment=run.first, rows=b"", examples={}, **sizes)

@@ -8,6 +8,7 @@ const DASHES = [undefined, [8, 4], [2, 3], [14, 4]];
 const runs = JSON.parse(document.getElementById("overlaid").textContent)
   .map((run, hue) => ({ ...run, hue }))
   .filter((run) => run.trains);
+const marks = runs.flatMap((run) => run.marks);
 const zoom = new Zoom(() => charts.forEach((chart) => chart.reload()));
 
 async function load(metric) {
@@ -34,7 +35,7 @@ function paint(chart, curves) {
 }
 
 const charts = [...document.querySelectorAll("[data-metric]")].map(
-  (figure) => new LazyChart(figure, { load: () => load(figure.dataset.metric), paint, onZoom: (range) => zoom.set(range) }),
+  (figure) => new LazyChart(figure, { load: () => load(figure.dataset.metric), paint, marks, onZoom: (range) => zoom.set(range) }),
 );
 
 document.getElementById("add-chart").addEventListener("submit", (event) => {

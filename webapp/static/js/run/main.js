@@ -49,10 +49,22 @@ async function draw() {
     showReward("held-out", heldOut.filter(hasLatestReward));
     curves.draw();
   }
-  for (const id of ["health", "ledger", "evaluations", "checkpoints", "parts"]) {
+  for (const id of ["health", "ledger", "evaluations", "checkpoints", "parts", "behaviours"]) {
     const source = stale.delete(id) && document.getElementById(id)?.getAttribute("hx-get");
     if (source) await htmx.ajax("get", source, `#${id}`).catch(() => {}); // `fragment:failed` tries again.
   }
+}
+
+/** They take a while to work out, so only while their tab is open, and not for every step of a fast run. */
+function followBehaviours(section) {
+  let shownAt;
+  const refresh = () => {
+    if (section.hidden || document.hidden || shownAt === run.status.step) return;
+    shownAt = run.status.step;
+    invalidate("behaviours");
+  };
+  new IntersectionObserver(refresh).observe(section);
+  setInterval(refresh, RETRY_MS);
 }
 
 const handlers = {
@@ -103,6 +115,7 @@ const handlers = {
 run.samples.forEach(handlers.sample);
 invalidate("status");
 startTabs();
+document.querySelectorAll("#behaviour-section").forEach(followBehaviours);
 addEventListener("fragment:failed", ({ target, detail }) => detail.isPoll || setTimeout(invalidate, RETRY_MS, target.id));
 followLogs(run.id, isActive);
 addEventListener("submit", sendLive);
