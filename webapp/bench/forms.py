@@ -122,6 +122,7 @@ class ForkForm(SchemaForm):
         cleared: dict[str, Any] = {
             "chat_template": None,
             "chat_template_kwargs": {},
+            "processor_kwargs": {},
             "tool_call_format": "auto",
         }
         return {**cleared, **super().settings()}

@@ -12,6 +12,7 @@ from trainer.algorithm.advantages import aggregated
 from trainer.config.sections import AdvantageConfig
 from webapp.bench.rankings import Change, change_of
 from webapp.environments.models import Dataset
+from webapp.images.store import images_of, with_images
 from webapp.runs.models import RunEnvironment
 from webapp.trajectories.models import Group, Rollout
 from webapp.trajectories.records import load_groups
@@ -43,7 +44,8 @@ class StoredGroup:
 def whole_rows(dataset: Dataset, indices: Sequence[int]) -> dict[int, types.Row]:
     """As rewards see them: with None for the columns that only other rows have."""
     rows = dataset.tasks.filter(index__in=indices).values_list("index", "data")
-    return {index: {**dict.fromkeys(dataset.columns), **row} for index, row in rows}
+    whole = {index: {**dict.fromkeys(dataset.columns), **row} for index, row in rows}
+    return dict(with_images(whole, images_of(dataset.project_id))) if dataset.image_columns else whole
 
 
 def load_stored(played: RunEnvironment, ids: Sequence[int], edited: EnvironmentSpec) -> list[StoredGroup]:

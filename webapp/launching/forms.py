@@ -118,10 +118,11 @@ class LaunchForm(SchemaForm):
         return Section(name="hardware", label="Hardware", help="What it runs on, and where.", children=inputs)
 
     def _conversation(self) -> Node:
-        taken = self.take("config.chat_template_kwargs", "config.chat_template", "config.tool_call_format")
+        names = ("chat_template_kwargs", "chat_template", "tool_call_format", "processor_kwargs")
+        taken = self.take(*(f"config.{name}" for name in names))
         inputs = [replace(node, placed=False) for node in taken]
-        about = "Turn thinking off, or give a base model a template."
-        return Section(name="conversation", label="Chat template", help=about, children=inputs)
+        about = "Turn thinking off, give a base model a template, or limit images' sizes."
+        return Section(name="conversation", label="Chat template and images", help=about, children=inputs)
 
     def _mix_inputs(self) -> list[Sequence[Input]]:
         others = (cast(Sequence[Input], item.parts()) for item in self.others.items)
