@@ -37,7 +37,7 @@ class Service:
             "eval_dataset": self._upload(held_out) if held_out else None,
         }
         self._environment = instance.post(
-            "environments/", name=recipe.stem, **datasets, **self._recipe["environment"]
+            "environments/", name=recipe.stem, **self._recipe["environment"] | datasets
         )
 
     def train(self, **settings: Any) -> Result:

@@ -13,3 +13,5 @@ INITIAL_SLOTS = 1024
 SPARE_STATES = 8
 IMAGE_CACHE_BYTES = 2**31
 """Of host memory, for the features of images that a vision encoder has seen."""
+WAITING_PIXEL_BYTES = 2**27
+"""Likewise, for processed images that it has yet to see."""

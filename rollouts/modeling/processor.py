@@ -2,6 +2,8 @@
 
 import functools
 import shutil
+import threading
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import CoppiceError
 from rollouts.images.image import Image
 from rollouts.modeling.architecture import explained
+from rollouts.modeling.limits import WAITING_PIXEL_BYTES
 from rollouts.modeling.trust import is_trusted
 
 FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
@@ -48,12 +51,34 @@ VISION_FAMILIES = {
 """By model type. Any other multimodal model is trained on text alone."""
 
 
+class _Waiting:
+    """What the chat format has processed to count its tokens, until the encoder takes it and need not do so again."""
+
+    def __init__(self) -> None:
+        self._inputs: OrderedDict[tuple[str, str], Mapping[str, Any]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def put(self, key: tuple[str, str], inputs: Mapping[str, Any]) -> None:
+        with self._lock:
+            self._inputs[key] = inputs
+            while sum(each["pixel_values"].nbytes for each in self._inputs.values()) > WAITING_PIXEL_BYTES:
+                self._inputs.popitem(last=False)
+
+    def take(self, key: tuple[str, str]) -> Mapping[str, Any] | None:
+        with self._lock:
+            return self._inputs.pop(key, None)
+
+
+_waiting = _Waiting()
+
+
 class ImageProcessor:
     """It is loaded when the first image comes, so a run on text needs none of its files. Use it on one thread."""
 
     def __init__(self, folder: Path, name: str, config: Any, kwargs: Mapping[str, Any]) -> None:
         self.family, self.kwargs = VISION_FAMILIES[config.model_type], dict(kwargs)
         self._folder, self._name, self._config = folder, name, config
+        self._identity = repr((folder, self.kwargs))
 
     @property
     def token(self) -> str:
@@ -75,14 +100,15 @@ class ImageProcessor:
         return template if isinstance(template, str) else None
 
     def expand(self, image: Image) -> Expansion:
-        ids = self.process(image)["input_ids"][0].tolist()
+        _waiting.put((self._identity, image.sha256), inputs := self.process(image))
+        ids = inputs["input_ids"][0].tolist()
         text = self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return Expansion(text, ids.count(self.placeholder[1]))
 
     def process(self, image: Image) -> Mapping[str, Any]:
         """Tensors, as for a prompt that is this image and nothing else."""
         try:
-            return self._process(image.open())
+            return _waiting.take((self._identity, image.sha256)) or self._process(image.open())
         except (ValueError, ZeroDivisionError) as error:
             raise TemplateRefusal(
                 f"The processor of model '{self._name}' refuses an image of "

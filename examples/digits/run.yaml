@@ -1,0 +1,28 @@
+# Teaches a small vision-language model to read handwritten digits: see docs/images.md.
+# With `coppice up` running:  coppice run examples/digits/run.yaml
+# The digits are from E. Alpaydin and C. Kaynak, "Optical Recognition of Handwritten Digits" (UCI, CC BY 4.0), as
+# scikit-learn ships them, inverted and enlarged. make_data.py writes the two tables, and larger ones if you ask.
+name: Handwritten digits
+environment:
+  dataset: train.jsonl
+  eval_dataset: held_out.jsonl
+  prompt:
+    images: [image]
+    user: Which digit is handwritten here? Answer with the digit only.
+  rewards:
+    - kind: python
+      name: digit
+      code: |
+        import re
+
+        def reward(completion, task):
+            return float(re.findall(r"\d", completion) == [task["digit"]])
+config:
+  model: HuggingFaceTB/SmolVLM-256M-Instruct
+  processor_kwargs: {do_image_splitting: false}
+  steps: 42
+  groups_per_step: 5
+  group_size: 32
+  sampling: {max_tokens: 3}
+  optimizer: {learning_rate: 3e-5, schedule: linear}
+  eval: {every: 21}
