@@ -4,8 +4,9 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from coppice.environments import Definition, Uploading
 from coppice.errors import CoppiceError
 from coppice.records import Json
 
+MAX_VALUES = 10_000
+"""Of one setting in a grid: far more than the server takes, so that an endless one is refused too."""
 Mix = Sequence[tuple[Definition | int, float]]
 """Environments, each with its weight."""
 
@@ -24,6 +27,17 @@ def check_key(key: str | None, option: str = "key") -> None:
         raise CoppiceError(
             f"{option} takes from 1 to 255 printable ASCII characters, with no space at either end."
         )
+
+
+def listed(grid: Mapping[str, Any]) -> Json:
+    """A range or an array as a list. Text and mappings stay, for the server to refuse."""
+    kept = (str, bytes, Mapping)
+    return {
+        name: list(islice(values, MAX_VALUES))
+        if isinstance(values, Iterable) and not isinstance(values, kept)
+        else values
+        for name, values in grid.items()
+    }
 
 
 def launch(
