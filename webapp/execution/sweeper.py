@@ -8,6 +8,7 @@ from django.db.models.functions import Now
 
 from webapp.automation.webhooks import dispatcher
 from webapp.execution.recovery import restart_or_fail
+from webapp.housekeeping import purging
 from webapp.jobs.models import ENDED, Job, Status, job_models
 from webapp.jobs.transactions import bounded_transaction
 from webapp.workers.models import Worker
@@ -17,7 +18,7 @@ WORKERS_KEPT = timedelta(days=1)
 
 
 def sweep() -> None:
-    """Restarts or ends jobs whose lease has lapsed, places and wakes those that wait, and sets webhooks going."""
+    """Restarts or ends jobs whose lease has lapsed, places those that wait, and starts webhooks and purging."""
     Worker.objects.filter(seen_at__lt=Now() - WORKERS_KEPT).delete()
     for model in job_models():
         remove_old(model)
@@ -25,6 +26,7 @@ def sweep() -> None:
             pass
     schedule()
     dispatcher.start_round()
+    purging.start()
 
 
 def remove_old(model: type[Any]) -> None:

@@ -18,13 +18,15 @@ from webapp.api.generics import ListWithin
 from webapp.api.ignored import keys_of
 from webapp.automation.idempotency import FINGERPRINT_HEADER, KEY_HEADER, fingerprint_of, launch_once
 from webapp.errors import Conflict
+from webapp.housekeeping.api import Deletes, Relabels
 from webapp.jobs.models import Status
 from webapp.projects.api_base import Records
+from webapp.projects.relabelling import LabelFilters
 from webapp.projects.scope import require_role
 from webapp.runs import services
 from webapp.runs.exporting import export_checkpoint
 from webapp.runs.filters import RunFilters
-from webapp.runs.listing import with_environments
+from webapp.runs.listing import with_environments, with_results
 from webapp.runs.models import Change, Checkpoint, Evaluation, Event, Export, Part, Run, Step
 from webapp.runs.resuming import resume_with
 from webapp.runs.serializers import (
@@ -76,10 +78,10 @@ IDEMPOTENCY = [
 KEY_IS_TAKEN = OpenApiResponse(description="The key was used for a different request.")
 
 
-class Runs(mixins.ListModelMixin, Records):
+class Runs(Relabels, Deletes, mixins.ListModelMixin, Records):
     """Runs that train, and runs that only evaluate."""
 
-    queryset = with_environments(Run.objects.all())
+    queryset = with_results(with_environments(Run.objects.all()))
     serializer_class = RunSerializer
     filterset_class = RunFilters
 
@@ -186,7 +188,7 @@ class Events(ListWithinRun):
     ordering = ["seq"]
 
 
-class CheckpointFilters(django_filters.FilterSet):
+class CheckpointFilters(LabelFilters):
     order = django_filters.ChoiceFilter(choices=[("best", "By held-out reward")], method="ranked")
 
     def ranked(self, checkpoints: QuerySet[Checkpoint], *_: str) -> QuerySet[Checkpoint]:
@@ -217,7 +219,7 @@ class RunCheckpoints(ListWithinRun):
         return ["rank"] if self.request.query_params.get("order") else ["step", "id"]
 
 
-class Checkpoints(Records):
+class Checkpoints(Relabels, Deletes, Records):
     """Saved weights."""
 
     queryset = SCORED_CHECKPOINTS
@@ -244,13 +246,13 @@ class Checkpoints(Records):
         return Response(ExportSerializer(export).data, 201)
 
 
-class ExportFilters(django_filters.FilterSet):
+class ExportFilters(LabelFilters):
     checkpoint = WholeNumber()
     run = WholeNumber("checkpoint__run")
     status = AnyOf(choices=Status.choices)
 
 
-class Exports(mixins.ListModelMixin, Records):
+class Exports(Relabels, Deletes, mixins.ListModelMixin, Records):
     """Checkpoints packed for download. One succeeds only once it has been reloaded and compared."""
 
     queryset = Export.objects.all()

@@ -20,6 +20,7 @@ class RunFilters(LabelFilters, ProjectRecordFilters):
     status = AnyOf(choices=Status.choices)
     kind = django_filters.ChoiceFilter(choices=Run.Kind.choices)
     environment = WholeNumber("environments__revision__environment")
+    sweep = WholeNumber("sweep_member__sweep")
     model = django_filters.CharFilter(method="of_model", help_text="Exactly its `config.model`.")
     ended_after = Moment("ended_at", "gte", help_text="From this date or time on.")
     ended_before = Moment("ended_at", "lt", help_text="Before this date or time.")

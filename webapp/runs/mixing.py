@@ -8,6 +8,7 @@ from pydantic import Field, StrictInt
 from rollouts.errors import InvalidInput
 from rollouts.schema import Settings, parse
 from webapp.environments.models import Environment
+from webapp.errors import Conflict
 from webapp.projects.scope import require_role, visible
 from webapp.run_files.run_file import MAX_ENVIRONMENTS, Weighted
 from webapp.runs.models import Run, RunEnvironment
@@ -50,6 +51,11 @@ def mix_of(environments: Any) -> list[MixEntry]:
 
 
 def pin(run: Run, mix: Sequence[MixEntry]) -> None:
+    for entry in sorted(mix, key=lambda each: each.environment.pk):
+        try:
+            entry.environment.hold()
+        except Conflict as error:
+            raise InvalidInput({entry.field: str(error)}) from error
     taken: set[str] = set()
     for position, (environment, weight, _) in enumerate(mix):
         # Metrics go by name, and two environments may have the same.

@@ -10,6 +10,7 @@ from webapp.environments.models import Environment
 from webapp.projects.api_base import id_field
 from webapp.records import LABEL_FIELDS
 from webapp.run_files.run_file import MAX_ENVIRONMENTS
+from webapp.runs.listing import RESULTS
 from webapp.runs.mixing import MixedEnvironment, MixEntry, mix_of
 from webapp.runs.models import Change, Checkpoint, Evaluation, Event, Export, Part, Run, RunEnvironment, Step
 
@@ -121,6 +122,12 @@ class RunSerializer(serializers.ModelSerializer[Run]):
     requested = serializers.CharField(
         allow_blank=True, help_text="`paused`, `stopped`, `failed` or `queued` while it winds down."
     )
+    last_held_out_reward = serializers.FloatField(allow_null=True, help_text="Of its latest evaluation.")
+    last_held_out_step = serializers.IntegerField(allow_null=True)
+    best_held_out_reward = serializers.FloatField(
+        allow_null=True, help_text="Among the evaluations since its rewards last changed. Step 0 counts."
+    )
+    best_held_out_step = serializers.IntegerField(allow_null=True)
 
     class Meta:
         model = Run
@@ -138,8 +145,13 @@ class RunSerializer(serializers.ModelSerializer[Run]):
             ),
             *("priority", "queue_position", "worker"),
             *("step", "total_steps", "requested", "notices", "attempt", "restarts", "last_seq", *JOB_FIELDS),
-            *LABEL_FIELDS,
+            *("why_not_resumable", *RESULTS, *LABEL_FIELDS),
         ]
+
+    def to_representation(self, run: Run) -> dict[str, Any]:
+        if not RESULTS.keys() <= vars(run).keys():  # A service gave it, and not a list's query.
+            vars(run).update(Run._base_manager.filter(pk=run.pk).values(**RESULTS).get())
+        return super().to_representation(run)
 
 
 class StepSerializer(serializers.Serializer[Step]):

@@ -35,6 +35,8 @@ def launch_training(*, name: str, mix: Sequence[MixEntry], config: Any, user: Us
     with transaction.atomic():
         run = _queue(name, mix, user, parsed, priority, total_steps=total_steps)
         if not parsed.loss.samples_rollouts:
+            if datasets[0]:
+                datasets[0].hold()
             run.environments.filter(position=0).update(dataset=datasets[0])
         if origin := checkpoint_at(parsed.model, run.project_id):
             origin.forks.create(run=run)  # It is a fork, however it was launched.
@@ -184,6 +186,8 @@ def resume_run(run: Run) -> Run:
 
 def queue_again(run: Run, detail: str = "", **fields: Any) -> Run:
     """The caller holds its row."""
+    if run.why_not_resumable:
+        raise Conflict(f"This run can no longer be resumed. {run.why_not_resumable}")
     audit.note("resume", run, detail)
     fields |= {"status": Status.QUEUED, "phase": WAITING, "error": "", "ended_at": None, "restarts": 0}
     return _changed(run, **fields, **UNPLACED)

@@ -1,6 +1,7 @@
 """Gives devices to waiting jobs, and tells the rest their place. Any process may call it, at any time."""
 
 import logging
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -32,12 +33,18 @@ class Placement(Protocol):
 
 placements: dict[str, Placement] = {}
 """By app label. Each app adds its own when it is ready."""
+_this_thread = threading.local()
 
 
 def schedule_soon() -> None:
     """Once the transaction commits. If that fails, the workers' next round makes up for it."""
 
+    attempts_before = getattr(_this_thread, "attempts", 0)
+
     def attempt() -> None:
+        if getattr(_this_thread, "attempts", 0) != attempts_before:
+            return  # One round serves all that a transaction has changed.
+        _this_thread.attempts = attempts_before + 1
         try:
             schedule()
         except DatabaseError as error:
