@@ -36,7 +36,7 @@ from webapp.pages.responses import outcome_as_message, paged, problems_to, rende
 from webapp.runs.models import Run
 from webapp.trajectories.groups import FIRST_CALLS
 from webapp.trajectories.models import Group, Rollout
-from webapp.trajectories.reading import opening_question
+from webapp.trajectories.reading import opening_images, opening_question
 from webapp.trajectories.search.filters import RolloutFilters
 
 CHART_HEIGHT, SHORTEST_BAR = 100, 2
@@ -134,7 +134,7 @@ def _bars(rates: PassRates) -> list[dict[str, Any]]:
     ]
 
 
-def _with_questions(rates: PassRates, shown: list[TaskRate]) -> list[tuple[TaskRate, str]]:
+def _with_questions(rates: PassRates, shown: list[TaskRate]) -> list[tuple[TaskRate, str, list[str]]]:
     groups = Group.objects.filter(
         run=rates.played.run_id,
         environment=rates.played,
@@ -148,10 +148,13 @@ def _with_questions(rates: PassRates, shown: list[TaskRate]) -> list[tuple[TaskR
         .only("group__task", "messages")
     )
     questions = {
-        each.group.task: opening_question(list(each.calls.all()), each.messages)
+        each.group.task: (
+            opening_question(list(each.calls.all()), each.messages),
+            opening_images(list(each.calls.all())),
+        )
         for each in rollouts.prefetch_related(Prefetch("calls", FIRST_CALLS))
     }
-    return [(each, questions.get(each.task, "")) for each in shown]
+    return [(each, *questions.get(each.task, ("", []))) for each in shown]
 
 
 def save_demonstrations(request: HttpRequest, pk: int) -> HttpResponse:

@@ -1,8 +1,11 @@
+from typing import Any
+
 from django.contrib import admin
+from django.http import HttpRequest
 from django.utils.text import Truncator
 
 from webapp.environments import models
-from webapp.pages.display import as_text
+from webapp.images.templatetags.images import beside_images, thumbnails
 from webapp.projects.admin_base import EvidenceAdmin
 
 
@@ -17,12 +20,18 @@ class DatasetAdmin(EvidenceAdmin):
 
 @admin.register(models.Task)
 class TaskAdmin(EvidenceAdmin):
-    list_display = ["__str__", "dataset", "row"]
+    list_display = ["__str__", "dataset", "row", "images"]
     list_filter = ["dataset"]
     search_fields = ["dataset__name", "data"]
 
     def row(self, task: models.Task) -> str:
-        return Truncator(as_text(task.data)[:400]).chars(160)
+        return Truncator(beside_images(task.data)[:400]).chars(160)
+
+    def images(self, task: models.Task) -> str:
+        return thumbnails(task.data)
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
+        return [*super().get_readonly_fields(request, obj), *["images"] * bool(obj and thumbnails(obj.data))]
 
 
 @admin.register(models.Environment)

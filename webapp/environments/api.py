@@ -21,6 +21,7 @@ from webapp.api.generics import ListWithin
 from webapp.api.serializers import validated
 from webapp.environments import serializers, services
 from webapp.environments.archives import parts_of, store_archive
+from webapp.environments.downloading import dataset_download
 from webapp.environments.duplicates import Duplicates, check_data
 from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.models import (
@@ -52,6 +53,12 @@ class Datasets(mixins.ListModelMixin, Records):
         body = self.body(serializers.UploadSerializer)
         dataset = services.create_dataset(**body, filename=body["file"].name, user=self.user)
         return Response(serializers.UploadedSerializer(dataset).data, 201)
+
+    @extend_schema(responses={(200, "application/x-ndjson"): OpenApiTypes.BINARY})
+    @action(["GET"], detail=True, content_negotiation_class=AnyAccept)
+    def download(self, request: Request, pk: int) -> StreamingHttpResponse:
+        """Its rows as JSONL, with each image as a `data:` URL."""
+        return dataset_download(self.get_object())
 
 
 class Rows(ListWithin):

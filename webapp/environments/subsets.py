@@ -35,9 +35,11 @@ def split_dataset(
             f"Every row has the same {', '.join(columns)}, so they are all one task. Compare other columns."
         )
         raise InvalidInput({"columns": problem})
-    origin = f"Split from {dataset.name} with seed {seed}"
-    held_out = subset_of(dataset, np.flatnonzero(is_held_out), "held out", origin, user)
-    return subset_of(dataset, np.flatnonzero(~is_held_out), "training", origin, user, held_out)
+    share = f"{int(is_held_out.sum()):,} of {dataset.row_count:,} rows"
+    origin = f"Split from {dataset.name} with seed {seed}, holding out {share}"
+    labels = _free_labels(dataset, "training", "held out")
+    held_out = subset_of(dataset, np.flatnonzero(is_held_out), labels[1], origin, user)
+    return subset_of(dataset, np.flatnonzero(~is_held_out), labels[0], origin, user, held_out)
 
 
 def choose_held_out(tasks: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:
@@ -68,6 +70,20 @@ def copy_without(duplicates: Duplicates, *, user: User) -> Dataset:
     return subset_of(dataset, kept, label, origin, user, dataset.held_out)
 
 
+def _name_of(source: Dataset, label: str) -> str:
+    return f"{source.name[: MAX_NAME_LENGTH - len(label) - 3]} ({label})"
+
+
+def _free_labels(source: Dataset, *labels: str) -> list[str]:
+    """With the first number after them that no dataset of the project has, so that a second split is told apart."""
+    source.hold()  # It is not deleted while it is copied, and two copies at once take turns.
+    own, numbered, number = Dataset.objects.filter(project=source.project_id), list(labels), 1
+    while own.filter(name__in=[_name_of(source, label) for label in numbered]).exists():
+        number += 1
+        numbered = [f"{label} {number}" for label in labels]
+    return numbered
+
+
 def subset_of(
     source: Dataset,
     indices: NDArray[np.intp],
@@ -76,10 +92,9 @@ def subset_of(
     user: User,
     held_out: Dataset | None = None,
 ) -> Dataset:
-    source.hold()
     subset = Dataset.objects.create(
         project_id=source.project_id,
-        name=f"{source.name[: MAX_NAME_LENGTH - len(label) - 3]} ({label})",
+        name=_name_of(source, *_free_labels(source, label)),
         created_by=user,
         columns=source.columns,
         image_columns=source.image_columns,

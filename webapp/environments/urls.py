@@ -2,12 +2,12 @@ from django.urls import path
 
 from webapp.api.generics import routes_of
 from webapp.environments import api as rest
-from webapp.environments.views import data, records
+from webapp.environments.views import data, datasets, records
 
 pages = [
-    path("datasets/", records.dataset_list, name="datasets"),
-    path("datasets/new/", records.upload, name="upload"),
-    path("datasets/<int:pk>/", records.dataset_detail, name="dataset"),
+    path("datasets/", datasets.dataset_list, name="datasets"),
+    path("datasets/new/", datasets.upload, name="upload"),
+    path("datasets/<int:pk>/", datasets.dataset_detail, name="dataset"),
     path("datasets/import/", data.start_import, name="hub-import-new"),
     path("datasets/imports/<int:pk>/", data.follow_import, name="hub-import"),
     path("datasets/<int:pk>/duplicates/", data.duplicates, name="dataset-duplicates"),

@@ -1,11 +1,14 @@
 from itertools import takewhile
+from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.cache import never_cache
 
+from rollouts.images.content import text_of
+from rollouts.images.references import hashes_in
 from webapp.accounts.authentication import user_of
-from webapp.jobs.models import ACTIVE
+from webapp.jobs.models import ACTIVE, Status
 from webapp.pages.responses import outcome_as_message, render_page
 from webapp.runs.models import Checkpoint, Run
 from webapp.serving import services
@@ -26,18 +29,21 @@ def playground(request: HttpRequest, pk: int) -> HttpResponse:
             elif endpoint:
                 services.stop_endpoint(endpoint)
         return redirect("pages:playground", pk)
+    is_active = endpoint and endpoint.status in ACTIVE and not endpoint.requested
+    status = endpoint.status if endpoint else ""
     context = {
         "checkpoint": checkpoint,
         "run": checkpoint.run,
         "endpoint": endpoint,
-        "is_active": endpoint and endpoint.status in ACTIVE and not endpoint.requested,
+        "is_active": is_active,
+        "status": status if is_active or status in ("", Status.FAILED) else Status.STOPPED,
         "url": endpoint and request.build_absolute_uri(f"/api/v1/endpoints/{endpoint.pk}/v1"),
-        "examples": _examples(checkpoint.run),
+        "examples": [] if "HX-Request" in request.headers else _examples(checkpoint.run),
     }
     return render_page(request, "serving/playground.html", context)
 
 
-def _examples(run: Run) -> list[dict[str, str]]:
+def _examples(run: Run) -> list[dict[str, Any]]:
     """Openings of the run's own tasks, held-out ones if it has any."""
     played = run.groups.exclude(task=None)
     groups = list(played.filter(status="evaluated").values_list("id", flat=True)[:EXAMPLES]) or list(
@@ -45,10 +51,9 @@ def _examples(run: Run) -> list[dict[str, str]]:
     )
     examples = []
     for said in Rollout.objects.filter(group__in=groups, index=0).values_list("messages", flat=True):
-        opening = takewhile(lambda message: message.get("role") != "assistant", said)
-        texts = {
-            str(each.get("role")): each["content"] for each in opening if isinstance(each.get("content"), str)
-        }
-        if "user" in texts:
-            examples.append({"system": texts.get("system", ""), "user": texts["user"]})
+        opening = list(takewhile(lambda message: message.get("role") != "assistant", said))
+        contents = {str(each.get("role")): each.get("content") for each in opening}
+        if "user" in contents:
+            texts = {role: text_of(contents.get(role)) for role in ("system", "user")}
+            examples.append({**texts, "images": hashes_in(contents["user"])})
     return examples

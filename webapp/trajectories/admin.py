@@ -54,8 +54,17 @@ class TextChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         after = getattr(request, "search_continues_after", None)
-        before = f"{self.model_admin.rollout_id}__lt"  # type: ignore[attr-defined]
-        self.older = after and self.get_query_string({before: after}, [PAGE_VAR])
+        self.older = after and self.get_query_string({self._before: after}, [PAGE_VAR])
+        self.params.pop(self._before, None)  # The search box would send it along with a new search.
+
+    def get_query_string(self, new_params: Any = None, remove: Any = None) -> str:
+        """Only another page stays among the older ones. Another filter begins at the newest again."""
+        is_paging = PAGE_VAR in (new_params or ())
+        return super().get_query_string(new_params, remove if is_paging else [*(remove or ()), self._before])
+
+    @property
+    def _before(self) -> str:
+        return f"{self.model_admin.rollout_id}__lt"  # type: ignore[attr-defined]
 
 
 class TextAdmin(LargeTableAdmin):

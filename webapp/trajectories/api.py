@@ -61,6 +61,9 @@ class ExportOptions(serializers.Serializer[Any]):
         "^(jsonl|csv)\\Z", default="jsonl", error_messages={"invalid": "Give jsonl or csv."}
     )
     calls = serializers.BooleanField(default=False, help_text="Adds each call's tokens to JSONL.")
+    images = serializers.BooleanField(
+        default=True, help_text="JSONL holds each image as a `data:` URL. If false, it has only their hashes."
+    )
 
 
 class SearchPaging(Paging):
@@ -145,7 +148,11 @@ class RunExport(SearchView):
         options = _options(ExportOptions, request)
         name = f"run-{run}-rollouts" if run else "rollouts"
         return export_response(
-            Search(request.query_params, run), name, options["format"], calls=options["calls"]
+            Search(request.query_params, run),
+            name,
+            options["format"],
+            calls=options["calls"],
+            images=options["images"],
         )
 
 

@@ -12,9 +12,12 @@ from django.utils.http import content_disposition_header
 
 from webapp.api.downloads import one_by_one
 from webapp.fields import storable
+from webapp.images.inlining import inlined
+from webapp.images.models import StoredImage
 from webapp.trajectories import serializers
 from webapp.trajectories.groups import FIRST_CALLS
-from webapp.trajectories.reading import opening_question
+from webapp.trajectories.models import RolloutImage
+from webapp.trajectories.reading import opening_images, opening_question
 from webapp.trajectories.search.query import Found, Search
 from webapp.trajectories.serializers import ROLLOUTS
 
@@ -23,9 +26,11 @@ FOUND_AT_ONCE, LOADED_AT_ONCE = 2000, 100
 COLUMNS = [*serializers.RolloutSerializer.Meta.fields, "prompt", "completion", "error", "scores"]
 
 
-def export_response(search: Search, name: str, file_format: str, *, calls: bool) -> StreamingHttpResponse:
+def export_response(
+    search: Search, name: str, file_format: str, *, calls: bool, images: bool
+) -> StreamingHttpResponse:
     first = search.find(FOUND_AT_ONCE)  # Now, while a refusal can still be a 400.
-    chunks = _csv(search, first) if file_format == "csv" else _jsonl(search, first, calls)
+    chunks = _csv(search, first) if file_format == "csv" else _jsonl(search, first, calls, images)
     headers = {"Content-Disposition": content_disposition_header(True, f"{name}.{file_format}")}
     return StreamingHttpResponse(one_by_one(chunks), content_type=CONTENT_TYPES[file_format], headers=headers)
 
@@ -40,12 +45,17 @@ def _batches(search: Search, found: Found) -> Iterator[list[int]]:
         found = search.find(FOUND_AT_ONCE, found.next)
 
 
-def _jsonl(search: Search, first: Found, calls: bool) -> Iterator[str]:
+def _jsonl(search: Search, first: Found, calls: bool, images: bool) -> Iterator[str]:
     serializer = serializers.RolloutDetailSerializer() if calls else serializers.RolloutTextSerializer()
     rollouts = (ROLLOUTS.prefetch_related("calls") if calls else ROLLOUTS).order_by("id")
     for ids in _batches(search, first):
         records = map(serializer.to_representation, rollouts.filter(pk__in=ids))
-        yield "".join(f"{json.dumps(record)}\n" for record in records)
+        if images and RolloutImage.objects.filter(rollout__in=ids).exists():
+            for record in records:  # One at a time, since each may be megabytes.
+                own = StoredImage.objects.filter(rolloutimages__rollout=record["id"])
+                yield f"{json.dumps(inlined(record, own))}\n"
+        else:
+            yield "".join(f"{json.dumps(record)}\n" for record in records)
 
 
 def _csv(search: Search, first: Found) -> Iterator[str]:
@@ -56,7 +66,9 @@ def _csv(search: Search, first: Found) -> Iterator[str]:
         rows = []
         for rollout in rollouts.filter(pk__in=ids):
             record = serializer.to_representation(rollout)
-            record["prompt"] = opening_question(list(rollout.calls.all()), rollout.messages)
+            calls = list(rollout.calls.all())
+            images = [f"[image {sha256}]" for sha256 in opening_images(calls)]
+            record["prompt"] = "\n".join([*images, opening_question(calls, rollout.messages)])
             record["scores"] = {name: score["value"] for name, score in rollout.scores.items()}
             rows.append([cell(record[column]) for column in COLUMNS])
         yield _lines(rows)

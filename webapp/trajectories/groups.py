@@ -1,8 +1,8 @@
 """Groups, with what lists and pages tell of them."""
 
-from django.db.models import Aggregate, Avg, Count, Max, Min, OuterRef, Prefetch, QuerySet, Subquery
+from django.db.models import Aggregate, Avg, Count, Exists, Max, Min, OuterRef, Prefetch, QuerySet, Subquery
 
-from webapp.trajectories.models import Call, Group, Rollout
+from webapp.trajectories.models import GIVEN_BACK, Call, Group, Rollout
 
 BRIEFLY = Rollout.objects.defer("messages", "scores", "info").order_by("index")
 FIRST_CALLS = Call.objects.filter(parent=None).only("rollout", "trained", "messages").order_by("index")
@@ -30,3 +30,14 @@ def with_siblings(groups: QuerySet[Group]) -> QuerySet[Group]:
         Prefetch("rollouts", BRIEFLY),
         Prefetch("rollouts", opening.prefetch_related(Prefetch("calls", FIRST_CALLS)), to_attr="opening"),
     )
+
+
+def deleted_through(run_id: int) -> int | None:
+    """The last step whose rollouts are gone, as `keep_rollouts` has the oldest go. Their groups stay."""
+    consumed = Group.objects.filter(run=run_id).exclude(step=None).exclude(status__in=GIVEN_BACK)
+    marked = consumed.annotate(is_kept=Exists(Rollout.objects.filter(group=OuterRef("pk")))).order_by("step")
+    if marked.values_list("is_kept", flat=True).first() is not False:
+        return None
+    kept = marked.filter(is_kept=True).values_list("step", flat=True).first()
+    gone = marked.filter(is_kept=False, **{} if kept is None else {"step__lte": kept})
+    return gone.values_list("step", flat=True).last()

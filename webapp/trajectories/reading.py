@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from rollouts.chat.history import gist
+from rollouts.images.references import hashes_in, is_reference
 from rollouts.traces import traces
 from rollouts.types import Call, Message
 from webapp.fields import storable
@@ -41,6 +42,8 @@ class Turn(NamedTuple):
     note: str = ""
     call: Call | None = None
     """The one that sampled it, where that has a reward or an advantage of its own."""
+    parts: Sequence[tuple[str, list[str]]] = ()
+    """Only if it has images: in order, each text with the hashes of the images that follow it."""
 
 
 class Trace(NamedTuple):
@@ -53,9 +56,21 @@ class Trace(NamedTuple):
 
 
 def _content(content: Any) -> str:
-    """A list of parts reads as its texts, with any other part as JSON."""
-    parts = content if isinstance(content, list) else [content]
+    """A list of parts reads as its texts, with any other part but an image as JSON."""
+    parts = [part for part in content if not is_reference(part)] if isinstance(content, list) else [content]
     return "\n".join(as_text(part.get("text", part) if isinstance(part, dict) else part) for part in parts)
+
+
+def _parts(content: Any) -> list[tuple[str, list[str]]]:
+    if not (isinstance(content, list) and any(map(is_reference, content))):
+        return []
+    parts: list[tuple[str, list[str]]] = [("", [])]
+    for part in content:
+        if is_reference(part):
+            parts[-1][1].append(part["sha256"])
+        else:
+            parts.append((_content([part]), []))
+    return parts
 
 
 def turns_of(messages: list[Message]) -> list[Turn]:
@@ -99,7 +114,7 @@ def _turn(message: Message) -> Turn:
     calls = message.get("tool_calls") or []
     requests = [_request(call) for call in (calls if isinstance(calls, list) else [calls])]
     name, answers = as_text(message.get("name")), as_text(message.get("tool_call_id"))
-    return Turn(role, name, answers, thinking, text, requests)
+    return Turn(role, name, answers, thinking, text, requests, parts=_parts(message.get("content")))
 
 
 def _request(call: Any) -> Request:
@@ -125,6 +140,12 @@ def opening_question(calls: Sequence[Call | StoredCall], messages: list[Message]
     """What the model was first asked. Later turns are an environment's answers, and side calls are not it."""
     first = min(calls, key=lambda call: not call.trained, default=None)
     return question_of(first.messages if first else []) or question_of(messages)
+
+
+def opening_images(calls: Sequence[Call | StoredCall]) -> list[str]:
+    """The hashes of those that came with `opening_question`."""
+    first = min(calls, key=lambda call: not call.trained, default=None)
+    return hashes_in(first.messages) if first else []
 
 
 def shared_opening(conversations: list[list[Message]]) -> list[Message]:

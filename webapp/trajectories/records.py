@@ -71,7 +71,7 @@ def _save_images(rows: list[Rollout], rollouts: list[types.Rollout]) -> None:
     shown = [
         {sha256: image for call in each.calls for sha256, image in call.images.items()} for each in rollouts
     ]
-    used = [{*hashes_in(value), *images} for value, images in zip(named, shown, strict=True)]
+    used = [dict.fromkeys([*images, *hashes_in(value)]) for value, images in zip(named, shown, strict=True)]
     if not any(used):
         return
     project_id = Run._base_manager.values_list("project", flat=True).get(pk=rows[0].run_id)
@@ -81,7 +81,8 @@ def _save_images(rows: list[Rollout], rollouts: list[types.Rollout]) -> None:
         uses = (
             RolloutImage(rollout=row, image_id=held[sha256])
             for row, hashes in zip(rows, used, strict=True)
-            for sha256 in hashes & held.keys()
+            for sha256 in hashes
+            if sha256 in held
         )
         RolloutImage.objects.bulk_create(uses, ROWS_PER_INSERT)
 

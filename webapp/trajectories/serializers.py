@@ -126,6 +126,7 @@ class TokenViewSerializer(serializers.Serializer[Any]):
     logprob = serializers.FloatField(allow_null=True)
     version = serializers.IntegerField(allow_null=True)
     alternatives = json_field(MESSAGES, help_text="The likeliest tokens, where the loss recorded them.")
+    image = serializers.CharField(allow_null=True, help_text="The hash of the image that it is a part of.")
 
 
 class TraceTokensSerializer(serializers.Serializer[Any]):
@@ -155,5 +156,8 @@ class CurveSeriesSerializer(MatchesSerializer):
 
 class SearchCurveSerializer(serializers.Serializer[Any]):
     examined = serializers.FloatField(help_text="The share of the groups that was read. Below 1, a sample.")
+    deleted_through = serializers.IntegerField(
+        allow_null=True, help_text="The last step whose training rollouts are deleted, and so not searched."
+    )
     training = CurveSeriesSerializer()
     evaluation = CurveSeriesSerializer()

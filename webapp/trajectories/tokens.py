@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rollouts.image_tokens import ImageSpan, to_stored
 from rollouts.types import Call
 from webapp.trajectories.models import Group
 from webapp.trajectories.vocabularies import Speller
@@ -26,6 +27,8 @@ class Token(NamedTuple):
     logprob: float | None = None
     version: int | None = None
     alternatives: Sequence[dict[str, Any]] = ()
+    image: str | None = None
+    """The hash of the image that it is a part of."""
 
 
 def tokens_of(calls: list[Call], chain: list[int], status: str, speller: Speller | None) -> Iterator[Token]:
@@ -38,8 +41,10 @@ def tokens_of(calls: list[Call], chain: list[int], status: str, speller: Speller
     seen = 0
     for index in chain:
         call, mask = calls[index], _mask(calls[index], status)
-        for id_ in call.prompt_ids[seen:]:
-            yield Token(id_, decoder.decode(piece(id_)), "prompt", index)
+        ids, spans = to_stored(call.prompt_ids[seen:])
+        images = {span.start + at: span.sha256 for span in spans for at in range(span.length)}
+        for at, id_ in enumerate(ids):
+            yield Token(id_, decoder.decode(piece(id_)), "prompt", index, image=images.get(at))
         for at, id_ in enumerate(call.output_ids):
             likeliest = zip(call.top_ids[at], call.top_logprobs[at], strict=True) if call.top_ids else ()
             alternatives = [
@@ -49,6 +54,19 @@ def tokens_of(calls: list[Call], chain: list[int], status: str, speller: Speller
             text = decoder.decode(piece(id_))
             yield Token(id_, text, mask, index, call.logprobs[at], call.versions[at], alternatives)
         seen = len(call.prompt_ids) + len(call.output_ids)
+
+
+def gathered(tokens: list[Token], spans: list[ImageSpan]) -> list[tuple[Token, int]]:
+    """Each with how many it stands for. An image's first stands for all its tiles, and the marks between them."""
+    ends: dict[int, int] = {}
+    for span in spans:
+        ends[span.start if span.row == 0 or not ends else max(ends)] = span.start + span.length
+    shown, at = [], 0
+    while at < len(tokens):
+        end = ends.get(at, at + 1)
+        shown.append((tokens[at], end - at))
+        at = end
+    return shown
 
 
 def _mask(call: Call, status: str) -> str:

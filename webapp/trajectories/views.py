@@ -14,24 +14,26 @@ from django.utils.http import urlencode
 from django.utils.safestring import SafeString, mark_safe
 
 from rollouts.errors import InvalidInput
+from rollouts.image_tokens import image_spans
 from rollouts.traces import traces
 from webapp.environments.models import Dataset
+from webapp.images.templatetags.images import thumbnail
 from webapp.pages.responses import paged, render_page, whole_number
 from webapp.runs.models import Run, RunEnvironment
-from webapp.trajectories.groups import BRIEFLY, with_rewards, with_siblings
-from webapp.trajectories.models import Group, Rollout
+from webapp.trajectories.groups import BRIEFLY, deleted_through, with_rewards, with_siblings
+from webapp.trajectories.models import Group, Rollout, RolloutImage
 from webapp.trajectories.reading import shared_opening, traces_of, tree_of, turns_of
 from webapp.trajectories.search.curve import IGNORED, POPULATION
 from webapp.trajectories.search.excerpts import excerpts_of
 from webapp.trajectories.search.filters import SPLITS, STOP_REASONS, RolloutFilters
 from webapp.trajectories.search.query import Search
 from webapp.trajectories.stored_calls import calls_of
-from webapp.trajectories.tokens import MASKS, Token, tokens_of
+from webapp.trajectories.tokens import MASKS, Token, gathered, tokens_of
 from webapp.trajectories.vocabularies import speller_of
 
 GROUPS_PER_PAGE, SIBLINGS_PER_PAGE = 20, 16
 PLAYS_PER_PAGE = 10
-MATCHES_PER_PAGE = 50
+MATCHES_PER_PAGE, IMAGES_PER_MATCH = 50, 3
 EXAMPLES = {
     "A word three times in a row": {"pattern": r"\b(\w+)\W+\1\W+\1\b"},
     "The best of each group": {"best": "true"},
@@ -59,11 +61,13 @@ def rollout_list(request: HttpRequest, pk: int) -> HttpResponse:
     step = run.step if step is None else step
     groups = evaluation.groups.all() if evaluation else run.groups.filter(step=step)
     shown = with_siblings(groups.select_related("environment").order_by("id"))
+    gone = None if evaluation else deleted_through(run.pk)
     context = {
         "run": run,
         "step": step,
         "evaluation": evaluation,
         "evaluations": evaluations,
+        "deleted_through": gone if gone and step <= gone else None,
         "query": f"eval_step={evaluation.step}" if evaluation else f"step={step}",
         "page": paged(request, shown, GROUPS_PER_PAGE),
     }
@@ -136,7 +140,14 @@ def task_page(request: HttpRequest, pk: int, index: int) -> HttpResponse:
     split = request.GET.get("split", "")
     if split not in splits:
         split = next((name for name, (_, found) in splits.items() if found.exists()), next(iter(splits)))
-    context = {"run": run, "environment": environment, "index": index, "split": split, "splits": list(splits)}
+    context: dict[str, Any] = {
+        "run": run,
+        "environment": environment,
+        "index": index,
+        "split": split,
+        "splits": list(splits),
+    }
+    context["deleted_through"] = None if split == "evaluation" else deleted_through(run.pk)
     return render_page(request, "rollouts/task.html", context | _history(request, index, *splits[split]))
 
 
@@ -162,6 +173,7 @@ def search_page(request: HttpRequest, pk: int) -> HttpResponse:
     context: dict[str, Any] = {
         "run": run,
         "asked": asked,
+        "deleted_through": deleted_through(run.pk),
         "query": urlencode(asked),
         "has_filters": bool(asked.keys() - ALWAYS_SHOWN),
         "has_curve": run.kind == Run.Kind.TRAINING and bool(asked.keys() - {*IGNORED, *POPULATION}),
@@ -188,7 +200,12 @@ def _results(search: Search, request: HttpRequest, *, newest_first: bool) -> dic
     rows = BRIEFLY.filter(pk__in=found.ids).select_related("group__environment")
     rollouts = list(rows.order_by("-id" if newest_first else "id"))
     excerpts = excerpts_of(search, rollouts)
-    return {"found": found, "matches": [(each, excerpts[each.pk]) for each in rollouts]}
+    images: dict[int, list[str]] = {}
+    uses = RolloutImage.objects.filter(rollout__in=found.ids).order_by("id")
+    for rollout, sha256 in uses.values_list("rollout", "image__sha256"):
+        images.setdefault(rollout, []).append(sha256)
+    matches = [(each, excerpts[each.pk], images.get(each.pk, [])[:IMAGES_PER_MATCH]) for each in rollouts]
+    return {"found": found, "matches": matches, "has_images": bool(images)}
 
 
 def token_page(request: HttpRequest, pk: int) -> HttpResponse:
@@ -199,7 +216,8 @@ def token_page(request: HttpRequest, pk: int) -> HttpResponse:
     tokens = list(tokens_of(calls, chains[number - 1], rollout.group.status, speller))
     versions = sorted({token.version for token in tokens if token.version is not None})
     colours = {version: place % VERSION_COLOURS for place, version in enumerate(versions)}
-    page = paged(request, tokens, TOKENS_PER_PAGE)
+    spans = image_spans(calls[chains[number - 1][-1]].prompt_ids) if calls else []
+    page = paged(request, gathered(tokens, spans), TOKENS_PER_PAGE)
     context = {
         "rollout": rollout,
         "run": rollout.run,
@@ -207,8 +225,9 @@ def token_page(request: HttpRequest, pk: int) -> HttpResponse:
         "trace": number,
         "traces": range(1, len(chains) + 1),
         "page": page,
-        "spans": _spans(page, colours),
-        "details": {"tokens": [token._asdict() for token in page], "masks": MASKS},
+        "count": len(tokens),
+        "spans": _spans([token for token, _ in page], colours),
+        "details": {"tokens": [{**token._asdict(), "count": count} for token, count in page], "masks": MASKS},
         "is_spelled": speller is not None,
         "shades": SHADES,
         "masks": MASKS,
@@ -222,6 +241,8 @@ def _spans(tokens: Sequence[Token], colours: dict[int, int]) -> SafeString:
 
     def span(token: Token) -> str:
         classes = token.mask
+        if token.image:
+            return format_html('<span class="{} image">{}</span>', classes, thumbnail(token.image))
         if token.logprob is not None and token.version is not None:
             classes += f" shade-{bisect.bisect(_SURPRISES, -token.logprob)} hue-{colours[token.version]}"
         ends_line = " breaks" if token.text.startswith("\n") else ""

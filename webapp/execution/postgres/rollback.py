@@ -12,6 +12,7 @@ from rollouts.errors import CoppiceError
 from trainer.config.changes import Effect
 from trainer.store.integrity import damage_of
 from webapp.execution.postgres.retention import RESUMABLE, harmlessly, tidy_checkpoints
+from webapp.insights.behaviours.watcher import forget_after
 from webapp.insights.models import Finding, Tally
 from webapp.jobs.lease import Lease
 from webapp.runs.models import Checkpoint, Event, Run, emit
@@ -85,6 +86,7 @@ def supersede_after(run: Run, step: int, *, reuse: bool) -> None:
     Finding.objects.filter(run=run, last_step__gt=step).update(last_step=step)
     Event.objects.bulk_update(list(_blanked_events(run, step)), ["type", "data"], batch_size=500)
     run.change(step=step)
+    forget_after(run)
 
 
 def clear_superseded(lease: Lease[Run]) -> None:

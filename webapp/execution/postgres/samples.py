@@ -4,9 +4,10 @@ from typing import Any
 
 from trainer.store.base import StepRecord
 from webapp.fields import storable
-from webapp.trajectories.reading import opening_question
+from webapp.trajectories.reading import opening_images, opening_question
 
 MAX_ROLLOUTS = 8
+MAX_IMAGES = 4
 MAX_CHARACTERS = 400
 
 
@@ -19,7 +20,8 @@ def sample_of(record: StepRecord, rollout_ids: dict[tuple[int, int], int]) -> di
     if len(ranked) > MAX_ROLLOUTS:
         ranked = ranked[: MAX_ROLLOUTS // 2] + ranked[-MAX_ROLLOUTS // 2 :]
     best = ranked[0][1]
-    return {
+    images = opening_images(best.calls)[:MAX_IMAGES]
+    return ({"images": images} if images else {}) | {
         "step": record.step,
         "group": group.id,
         "environment": group.environment,

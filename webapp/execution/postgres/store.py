@@ -20,6 +20,7 @@ from webapp.environments.models import Dataset
 from webapp.environments.services import keep_discovered
 from webapp.execution.postgres import admission, retention
 from webapp.execution.postgres.samples import sample_of
+from webapp.insights.behaviours.watcher import Watcher
 from webapp.insights.findings import review_evaluation, review_step
 from webapp.insights.ledger import tally_step
 from webapp.jobs.database_thread import in_database_thread, patiently
@@ -39,6 +40,7 @@ class PostgresStore:
         self._lease, self._redact = lease, redact or Redactor({})
         self._owner = {"run_id": lease.job_id, "attempt": lease.attempt}
         self._groups = Group.objects.filter(run_id=lease.job_id)
+        self._watcher = Watcher()
 
     def _writing(self) -> AbstractContextManager[Run]:
         return self._lease.writing()
@@ -125,6 +127,7 @@ class PostgresStore:
             run.step = record.step
             run.save(update_fields=["step"])
             emit(run.pk, ("step", step.summary()), ("sample", sample_of(record, rollout_ids)))
+            self._watcher.watch(run, record)
             review_step(run)
 
     @patiently

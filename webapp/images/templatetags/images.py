@@ -43,4 +43,9 @@ def beside_images(value: Any) -> str:
     """What a JSON value holds that its thumbnails do not show."""
     if is_reference(value) or (isinstance(value, list) and value and all(map(is_reference, value))):
         return ""
-    return as_text(replaced(value, lambda _: "[image]"))
+    return as_text(images_named(value))
+
+
+@register.filter
+def images_named(value: Any) -> Any:
+    return replaced(value, lambda each: f"[image {each['sha256'][:12]}]")

@@ -12,6 +12,7 @@ from django.db.models.fields import BooleanField, IntegerField
 from django.db.models.functions import Coalesce
 
 from webapp.runs.models import Run
+from webapp.trajectories.groups import deleted_through
 from webapp.trajectories.models import Rollout
 from webapp.trajectories.search.filters import AllRolloutFilters
 from webapp.trajectories.search.limits import limited, next_size
@@ -90,6 +91,7 @@ def curve_of(run: Run, parameters: Mapping[str, Any], seconds: float = SECONDS) 
     points = MAX_POINTS if examined == 1 else MAX_SAMPLED_POINTS
     return {
         "examined": examined,
+        "deleted_through": deleted_through(run.pk),
         "training": _series(everything, matches, points, held_out=False),
         "evaluation": _series(everything, matches, points, held_out=True),
     }

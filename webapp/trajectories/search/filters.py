@@ -9,7 +9,7 @@ from drf_spectacular.utils import extend_schema_field
 
 from rollouts.types import StopReason
 from webapp.api.filters import WholeNumber
-from webapp.trajectories.models import Group, Rollout
+from webapp.trajectories.models import Group, Rollout, RolloutImage
 
 MAX_TERM = 500
 SPLITS = [("training", "Training"), ("evaluation", "Evaluations")]
@@ -52,6 +52,9 @@ class RolloutFilters(django_filters.FilterSet):
     tool = django_filters.CharFilter(
         method="called", max_length=MAX_TERM, help_text="The name of a tool that it called."
     )
+    image = django_filters.CharFilter(
+        method="shown", max_length=64, help_text="The hash of an image in it, or the hash's beginning."
+    )
     stop_reason = django_filters.ChoiceFilter(choices=STOP_REASONS)
     reward_min = Bound("reward", "gte")
     reward_max = Bound("reward", "lte")
@@ -80,6 +83,13 @@ class RolloutFilters(django_filters.FilterSet):
 
     def called(self, rollouts: QuerySet[Rollout], _: str, tool: str) -> QuerySet[Rollout]:
         return rollouts.filter(tools__contains=[tool])
+
+    def shown(self, rollouts: QuerySet[Rollout], _: str, sha256: str) -> QuerySet[Rollout]:
+        # A range, which the index of hashes serves.
+        start, uses = sha256.lower(), RolloutImage.objects.values("rollout")
+        return rollouts.filter(
+            pk__in=uses.filter(image__sha256__range=(start.ljust(64, "0"), start.ljust(64, "f")))
+        )
 
     def is_best(self, rollouts: QuerySet[Rollout], _: str, wanted: bool) -> QuerySet[Rollout]:
         ahead = Q(reward__gt=OuterRef("reward")) | Q(reward=OuterRef("reward"), index__lt=OuterRef("index"))

@@ -19,6 +19,11 @@ def question(rollout: Rollout) -> str:
     return reading.opening_question(list(rollout.calls.all()), rollout.messages)
 
 
+@register.filter
+def opening_images(rollout: Rollout) -> list[str]:
+    return reading.opening_images(list(rollout.calls.all()))
+
+
 @register.simple_tag(name="conversation")
 def render_conversation(messages: list[Message]) -> SafeString:
     return render_to_string("rollouts/conversation.html", {"turns": reading.turns_of(messages)})

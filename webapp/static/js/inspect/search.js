@@ -1,8 +1,7 @@
 // Draws a search over the run. The list does not wait for it.
 import { DEADLINE_MS, element } from "../dom.js";
 import { inUnit, number, signed } from "../format.js";
-import { Chart } from "../run/chart.js";
-import { trainingAndHeldOut } from "./series.js";
+import { pickableChart, trainingAndHeldOut } from "./series.js";
 
 const LONGER_SECONDS = 30;
 const NEUTRAL_ADVANTAGE = 0.005;
@@ -22,8 +21,8 @@ function addressWith(filters) {
   return `?${query}#matches`;
 }
 
-function onPick(step) {
-  const point = curve.training.points.find((each) => each.step === step);
+function open({ step, isHeldOut }) {
+  const point = !isHeldOut && curve.training.points.find((each) => each.step === step);
   location.assign(addressWith(point ? { step_min: step, step_max: point.last_step } : { eval_step: step }));
 }
 
@@ -34,14 +33,15 @@ function judgement({ advantage_mean: advantage, reward_mean: reward, others_rewa
   return [element("strong", {}, word), `: their mean advantage is ${signed(advantage)}, and their mean reward ${number(reward)}${rest}.`];
 }
 
-function sentences({ training, evaluation, examined }) {
+function sentences({ training, evaluation, examined, deleted_through: deleted }) {
   const of = (series) => `${inUnit(series.matches, "count")} of ${inUnit(series.rollouts, "count")}`;
   const parts = examined < 1 ? [`In a random ${inUnit(examined, "share")} of the run's groups: `] : [];
   if (training.matches) {
     const first = element("a", { href: addressWith({ step: training.first_step }) }, `step ${training.first_step}`);
-    parts.push(`${of(training)} training rollouts match (${inUnit(training.share, "share")}), the first at `, first, ". ", ...judgement(training));
+    const which = deleted ? `the first since the deleted steps 1 to ${deleted}` : "the first";
+    parts.push(`${of(training)} training rollouts match (${inUnit(training.share, "share")}), ${which} at `, first, ". ", ...judgement(training));
   } else {
-    parts.push(training.rollouts ? `${of(training)} training rollouts match.` : "No step has finished yet.");
+    parts.push(training.rollouts ? `${of(training)} training rollouts match.` : deleted ? "No training rollout is kept." : "No step has finished yet.");
   }
   return evaluation.rollouts ? [...parts, ` In evaluations, ${of(evaluation)} match.`] : parts;
 }
@@ -66,7 +66,7 @@ async function draw(charts, seconds) {
 }
 
 if (section) {
-  const chart = (id, unit) => new Chart(document.getElementById(id), unit, { onPick });
+  const chart = (id, unit) => pickableChart(document.getElementById(id), unit, open);
   const charts = { share: chart("share-chart", "share"), advantage_mean: chart("advantage-chart", "number") };
   readMore.addEventListener("click", () => draw(charts, LONGER_SECONDS));
   draw(charts);

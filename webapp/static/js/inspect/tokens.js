@@ -10,7 +10,8 @@ const facts = (rows) => element("dl", { className: "facts" }, ...rows.map(([name
 const likelihood = (logprob) => `${number(logprob)} (${inUnit(Math.exp(logprob), "share")})`;
 
 function described(token, masks) {
-  const rows = [["Token", token.text ? spelled(token.text) : "Part of a character"]];
+  const text = ["Token", token.text ? spelled(token.text) : "Part of a character"];
+  const rows = token.image ? [["Image", element("code", {}, token.image.slice(0, 12))], ["Tokens", inUnit(token.count, "count")]] : [text];
   if (token.logprob != null) rows.push(["Logprob", likelihood(token.logprob)], ["Version", token.version]);
   rows.push(["Loss", masks[token.mask]], ["Id", token.id], ["Call", token.call + 1]);
   const others = token.alternatives.map(({ text, logprob }) => [spelled(text), likelihood(logprob)]);
@@ -28,7 +29,7 @@ function start({ tokens, masks }) {
     document.getElementById("token-facts").replaceChildren(...described(tokens[chosen], masks));
   }
 
-  box.addEventListener("pointerover", ({ target }) => target !== box && choose(spans.indexOf(target)));
+  box.addEventListener("pointerover", ({ target }) => target !== box && choose(spans.indexOf(target.closest("span"))));
   box.addEventListener("keydown", (event) => {
     const move = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -LEAP, ArrowDown: LEAP, Home: -Infinity, End: Infinity }[event.key];
     if (!move || event.altKey || event.metaKey) return;
