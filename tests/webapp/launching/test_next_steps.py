@@ -63,7 +63,7 @@ def test_a_raising_reward_is_fixed_from_the_run_and_resumed_with_the_fix(api, br
     environment, path = played_run.first.revision.environment_id, f"/runs/{played_run.pk}/next-step/"
     (bench,) = re.findall(r'href="([^"]*)">Fix the reward', browser.get(path).text)
     typed = fields_of(browser.get(bench)) | {"rewards.0.code": f"{REWARD}# Fixed.\n"}
-    tried_on = {"source": "typed", "answer": "yes\nindeed", "task": "3"}
+    tried_on = {"answer": "yes\r\nindeed", "task": "3"}
     saved = browser.post(bench, typed | tried_on, follow=True)
     assert tried_on.items() <= fields_of(saved).items() and f'href="/runs/{played_run.pk}/"' in saved.text
     assert "Resume with the fix (revision 2)" in browser.get(path).text

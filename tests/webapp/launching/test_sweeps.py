@@ -124,8 +124,8 @@ def test_results_are_the_mean_and_deviation_over_seeds(api, browser, routing, mo
 
 
 def test_the_form_a_file_a_clone_and_a_preflight_launch_the_same_sweep(browser, routing):
-    # `std` is the default, but not under dr_grpo, so it must not be dropped on the way.
-    typed = {"config.advantage.scale": "std", "config.steps": "7", "seeds": "1, 2"}
+    # `group` is the default, but not under dr_grpo, so it must not be dropped on the way.
+    typed = {"config.advantage.scale": "group", "config.steps": "7", "seeds": "1, 2"}
     typed |= {"grid.3.setting": "loss.name", "grid.3.values": "dppo, dr_grpo"}
     typed = fields_of(browser.get("/runs/new/")) | typed
     refused = browser.post("/runs/new/", typed | {"grid.3.values": "dppo, nothing"})
@@ -142,7 +142,7 @@ def test_the_form_a_file_a_clone_and_a_preflight_launch_the_same_sweep(browser, 
     browser.post("/runs/new/", fields_of(browser.get(f"/runs/new/?preflight={tried}")))
     assert browser.post(f"/runs/preflights/{tried}/launch/").url.startswith("/runs/sweeps/")
     first, *others = map(configs_of, Sweep.objects.order_by("id"))
-    assert others == [first] * 4 and [each["advantage"]["scale"] for each in first] == ["std"] * 4
+    assert others == [first] * 4 and [each["advantage"]["scale"] for each in first] == ["group"] * 4
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
