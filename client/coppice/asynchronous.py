@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from coppice import playing
 from coppice.client import BaseClient, Client
 from coppice.run import Run, RunRecord
+from coppice.sweep import Sweep, SweepRecord
 from coppice.threads import in_thread
 
 P = ParamSpec("P")
@@ -34,6 +35,8 @@ class AsyncRun(RunRecord):
     stop = _awaitable(Run.stop)
     resume = _awaitable(Run.resume)
     export = _awaitable(Run.export)
+    edit = _awaitable(Run.edit)
+    delete = _awaitable(Run.delete)
 
     async def play(
         self, agent: playing.Agent, *, concurrency: int = 8, renew: bool = True, progress: bool = True
@@ -55,6 +58,28 @@ def _giving_a_run(
     return _awaitable(call)
 
 
+class AsyncSweep(SweepRecord):
+    refresh = _awaitable(Sweep.refresh)
+    wait = _awaitable(Sweep.wait)
+    results = _awaitable(Sweep.results)
+    curves = _awaitable(Sweep.curves)
+    stop = _awaitable(Sweep.stop)
+
+    async def runs(self) -> list[AsyncRun]:
+        found = await in_thread(Sweep(self._connection, self.record).runs)
+        return [AsyncRun(self._connection, run.record) for run in found]
+
+
+def _giving_a_sweep(
+    method: Callable[Concatenate[Any, P], Sweep],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncSweep]]:
+    @functools.wraps(method)
+    def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> AsyncSweep:
+        return AsyncSweep(self._connection, method(self, *arguments, **options).record)
+
+    return _awaitable(call)
+
+
 class AsyncClient(BaseClient):
     """As `Client`. Only making one blocks, while it looks for this machine's instance."""
 
@@ -62,6 +87,14 @@ class AsyncClient(BaseClient):
     create_environment = _awaitable(Client.create_environment)
     launch = _giving_a_run(Client.launch)
     run = _giving_a_run(Client.run)
+    launch_sweep = _giving_a_sweep(Client.launch_sweep)
+    sweep = _giving_a_sweep(Client.sweep)
+    edit = _awaitable(Client.edit)
+    delete = _awaitable(Client.delete)
+    storage = _awaitable(Client.storage)
+    free_space = _awaitable(Client.free_space)
+    deactivate_user = _awaitable(Client.deactivate_user)
+    reactivate_user = _awaitable(Client.reactivate_user)
     request = _awaitable(Client.request)
     results = _awaitable(Client.results)
 

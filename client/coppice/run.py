@@ -10,9 +10,9 @@ from concurrent import futures
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
-from coppice import exports, following, playing
+from coppice import exports, following, housekeeping, playing
 from coppice.claims import Claims, Episodes
 from coppice.connection import Connection
 from coppice.errors import CoppiceError, RunFailed
@@ -138,6 +138,16 @@ class Run(RunRecord):
         changes = {"config": dict(config or {}), "revisions": list(revisions or ())}
         body = {name: value for name, value in changes.items() if value} or None
         self.record = change_status(self._connection, self.id, "resume", wait=False, body=body)
+
+    def edit(self, **labels: Unpack[housekeeping.Labels]) -> None:
+        """Sets its `name`, `tags`, `add_tags`, `remove_tags`, `notes` or `archived`."""
+        housekeeping.edit(self._connection, "run", self.id, labels)
+        self.record = self._connection.record("run", self.id)
+
+    def delete(self, *, dry_run: bool = False, with_dependants: bool = False) -> Json:
+        """As `Client.delete`. Its rollouts, checkpoints and exports go with it."""
+        ids = {"run": [self.id]}
+        return housekeeping.delete(self._connection, ids, dry_run=dry_run, with_dependants=with_dependants)
 
     def export(
         self,

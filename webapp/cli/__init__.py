@@ -1,14 +1,12 @@
 """The `coppice` command. Each subcommand imports what it needs when it runs, which keeps `--help` quick."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-if TYPE_CHECKING:
-    from coppice.connection import Connection
+from webapp.cli import housekeeping
+from webapp.cli.options import AsJson, Url, connected, connection_to, errors_as_messages
 
 app = typer.Typer(
     help="Train language models and agents by reinforcement learning. COPPICE_HOME holds the data.",
@@ -18,34 +16,17 @@ app = typer.Typer(
 )
 export = typer.Typer(help="Download a checkpoint or rollouts.", no_args_is_help=True)
 app.add_typer(export, name="export")
-
-PATIENCE_SECONDS = 30
+accounts = typer.Typer(
+    help="List, deactivate and reactivate accounts, as an administrator.", no_args_is_help=True
+)
+app.add_typer(accounts, name="users")
 
 RunId = Annotated[int, typer.Argument(min=1, help="The run's id.")]
-Url = Annotated[
-    str | None, typer.Option(envvar="COPPICE_URL", help="Another instance's address. Needs COPPICE_TOKEN.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Return once the checkpoint is saved.")]
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="A file, a folder, or - for standard output.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
-
-
-@contextmanager
-def _errors_as_messages(*others: type[Exception]) -> Iterator[None]:
-    from rollouts.errors import CoppiceError
-    from webapp.local.terminal import complain
-
-    expected: tuple[type[Exception], ...] = (CoppiceError, OSError, *others)
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # A reader such as `head` has had enough, and Typer ends quietly.
-    except expected as error:
-        complain(str(error))
-        raise typer.Exit(1) from None
 
 
 @app.command()
@@ -59,7 +40,7 @@ def up(
     from webapp.cli.up import up as serve
     from webapp.home import instance_home
 
-    with _errors_as_messages():
+    with errors_as_messages():
         serve(instance_home(), host, port, demo, worker)
 
 
@@ -72,7 +53,7 @@ def worker(
     from webapp.cli.worker import work
     from webapp.home import instance_home
 
-    with _errors_as_messages():
+    with errors_as_messages():
         work(instance_home(), name, queues)
 
 
@@ -92,7 +73,7 @@ def install_vllm() -> None:
     """Install vLLM in an environment of its own, where this machine's workers find it."""
     from webapp.local.vllm_install import install_vllm as install
 
-    with _errors_as_messages():
+    with errors_as_messages():
         install()
 
 
@@ -105,7 +86,7 @@ def token(
     from webapp.cli.tokens import new_owner_token
     from webapp.home import instance_home
 
-    with _errors_as_messages():
+    with errors_as_messages():
         print(new_owner_token(instance_home(), name, days))
 
 
@@ -115,22 +96,8 @@ def sign_in_link(user: Annotated[str | None, typer.Argument(help="The owner, unl
     from webapp.cli.tokens import new_sign_in_link
     from webapp.home import instance_home
 
-    with _errors_as_messages():
+    with errors_as_messages():
         print(new_sign_in_link(instance_home(), user))
-
-
-def _connect(url: str | None) -> "closing[Connection]":
-    from coppice.discovery import connect
-
-    return closing(connect(url, None, patience=PATIENCE_SECONDS, option="--url"))
-
-
-@contextmanager
-def _connected(url: str | None) -> Iterator["Connection"]:
-    from coppice import CoppiceError
-
-    with _errors_as_messages(CoppiceError), _connect(url) as client:
-        yield client
 
 
 @app.command()
@@ -141,18 +108,31 @@ def run(
         bool, typer.Option("--detach", help="Print the run's id, and do not follow it.")
     ] = False,
     url: Url = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override the file, as with steps=200. Repeatable."),
+    ] = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Sweep over values, as with seed=0,1,2. Repeatable."),
+    ] = None,
 ) -> None:
-    """Submit a run and follow it. Exits with 0 only if it succeeds; Ctrl-C leaves it running."""
+    """Submit a run or a sweep, and follow it. Exits with 0 only if it succeeds; Ctrl-C leaves it running."""
     from coppice import CoppiceError
     from webapp.cli.submit import submit
 
-    with _errors_as_messages(CoppiceError):
-        code = submit(file, lambda: _connect(url), key=key, detach=detach)
+    with errors_as_messages(CoppiceError):
+        code = submit(
+            file, lambda: connection_to(url), key=key, detach=detach, settings=settings or [], grid=grid or []
+        )
     raise typer.Exit(code)
 
 
 @app.command("list")
 def list_(
+    kind: Annotated[
+        Literal["runs", "environments", "datasets", "checkpoints", "exports", "projects"], typer.Argument()
+    ] = "runs",
     status: Annotated[str | None, typer.Option(help="One or more, separated by commas.")] = None,
     model: Annotated[str | None, typer.Option(help="The model's exact name.")] = None,
     creator: Annotated[str | None, typer.Option(help="A user's name, or 'me'.")] = None,
@@ -161,12 +141,15 @@ def list_(
     search: Annotated[str | None, typer.Option(help="Words in the name, the model or the error.")] = None,
     project: Annotated[int | None, typer.Option(help="A project's id.")] = None,
     environment: Annotated[int | None, typer.Option(help="An environment's id.")] = None,
+    run: Annotated[int | None, typer.Option(help="The run whose checkpoints or exports to list.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(help="A tag that it must have. Repeatable.")] = None,
+    archived: Annotated[bool, typer.Option("--archived", help="List the archived ones instead.")] = False,
     limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="The most runs to show.")] = 20,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
-    """List runs, newest first."""
-    from webapp.cli.runs import list_runs
+    """List runs, or other records, newest first."""
+    from webapp.cli.runs import list_records
 
     texts = {"status": status, "model": model, "creator": creator, "search": search}
     others = {
@@ -174,9 +157,12 @@ def list_(
         "created_before": before,
         "project": project,
         "environment": environment,
+        "run": run,
+        "tag": tag or None,
+        "archived": None if kind == "projects" else archived,
     }
-    with _connected(url) as client:
-        list_runs(client, {**texts, **others}, limit=limit, as_json=as_json)
+    with connected(url) as client:
+        list_records(client, kind, {**texts, **others}, limit=limit, as_json=as_json)
 
 
 @app.command()
@@ -188,7 +174,7 @@ def follow(
     """Follow a run to its end. Exits with 0 only if it succeeds; Ctrl-C leaves it running."""
     from webapp.cli import following
 
-    with _connected(url) as client:
+    with connected(url) as client:
         found = client.record("run", run)
         code = following.follow_as_json(client, run) if as_json else following.follow(client, found)
     raise typer.Exit(code)
@@ -197,7 +183,7 @@ def follow(
 def _change_status(run: int, action: str, wait: bool, as_json: bool, url: str | None) -> None:
     from webapp.cli.runs import change_status
 
-    with _connected(url) as client:
+    with connected(url) as client:
         change_status(client, run, action, wait=wait, as_json=as_json)
 
 
@@ -229,9 +215,13 @@ def resume(
     """Queue a paused or failed run, which goes on from its checkpoint. With more steps, also one that has ended."""
     from webapp.cli.runs import change_status, changes_for
 
-    with _connected(url) as client:
+    with connected(url) as client:
         body = changes_for(client, run, settings or [], newest_revision=newest_revision)
         change_status(client, run, "resume", wait=False, as_json=as_json, body=body)
+
+
+for command in (housekeeping.edit, housekeeping.delete, housekeeping.storage, housekeeping.free):
+    app.command()(command)
 
 
 @export.command()
@@ -264,7 +254,7 @@ def checkpoint(
     wanted: dict[str, str] = {"format": format, "dtype": dtype}
     if push or public:
         wanted |= {"hub_repository": push, "hub_visibility": "public" if public else "private"}
-    with _connected(url) as client:
+    with connected(url) as client:
         export_checkpoint(client, run, step=step, best=best, wanted=wanted, to=to, seconds=timeout)
 
 
@@ -286,5 +276,32 @@ def rollouts(
     from webapp.cli.exporting import export_rollouts
 
     to = Destination(output, overwrite=force, as_json=as_json)
-    with _connected(url) as client:
+    with connected(url) as client:
         export_rollouts(client, run, format=format, step=step, where=where or [], to=to)
+
+
+@accounts.command("list")
+def users_list(as_json: AsJson = False, url: Url = None) -> None:
+    """List every account."""
+    from webapp.cli.users import list_users
+
+    with connected(url) as client:
+        list_users(client, as_json=as_json)
+
+
+@accounts.command()
+def deactivate(username: str, as_json: AsJson = False, url: Url = None) -> None:
+    """Stop a user's sessions, tokens, websockets and webhooks. What they made stays."""
+    from webapp.cli.users import change_user
+
+    with connected(url) as client:
+        change_user(client, username, is_active=False, as_json=as_json)
+
+
+@accounts.command()
+def reactivate(username: str, as_json: AsJson = False, url: Url = None) -> None:
+    """Let a deactivated user in again, with the roles and tokens that they had."""
+    from webapp.cli.users import change_user
+
+    with connected(url) as client:
+        change_user(client, username, is_active=True, as_json=as_json)

@@ -11,24 +11,47 @@ from coppice import run as remote
 from coppice.connection import Connection
 from rollouts.errors import CoppiceError
 from trainer.config.changes import nested
+from webapp.cli.submit import values_set
 from webapp.local.terminal import console, error_console, plain, say
-from webapp.run_files.yaml_file import load_yaml
 
 COLOURS = {"running": "blue", "succeeded": "green", "paused": "yellow", "failed": "red"}
 UNWRAPPED_WIDTH = 1000
 
 
-def list_runs(client: Connection, filters: dict[str, Any], *, limit: int, as_json: bool) -> None:
+def list_records(
+    client: Connection, kind: str, filters: dict[str, Any], *, limit: int, as_json: bool
+) -> None:
     given = {name: value for name, value in filters.items() if value is not None}
-    found = list(islice(client.each("runs/", **given, page_size=min(limit + 1, 1000)), limit + 1))
+    if kind != "checkpoints":
+        found = list(islice(client.each(f"{kind}/", **given, page_size=min(limit + 1, 1000)), limit + 1))
+    elif "run" in given:
+        found = client.results(f"runs/{given.pop('run')}/checkpoints/", **given)[::-1]
+    else:
+        raise CoppiceError("Say whose checkpoints to list, with --run.")
     if as_json:
         print(json.dumps(found[:limit], indent=2))
     elif found:
-        console.print(_table(found[:limit]), crop=False)
+        if not console.is_terminal:  # One line for each record, for grep.
+            console.width = UNWRAPPED_WIDTH
+        console.print((_table if kind == "runs" else _plain_table)(found[:limit]), crop=False)
     else:
-        say("No run matches." if given else "There are no runs yet.", to=error_console)
+        say(
+            f"No {kind[:-1]} matches." if any(given.values()) else f"There are no {kind} yet.",
+            to=error_console,
+        )
     if len(found) > limit:
         say(f"These are the newest {limit}. Raise --limit for more.", "dim", to=error_console)
+
+
+def _plain_table(records: list[dict[str, Any]]) -> Table:
+    titles = {"id": "ID", "name": "Name", "step": "Step", "format": "Format", "status": "Status"}
+    titles |= {"row_count": "Rows", "size_bytes": "Bytes", "tags": "Tags"}
+    fields = [field for field in titles if field in records[0]]
+    table = Table(*(Column(titles[field], overflow="fold") for field in fields), box=None, pad_edge=False)
+    for record in records:
+        values = (", ".join(record[field]) if field == "tags" else record[field] for field in fields)
+        table.add_row(*(plain(" ".join(str("" if each is None else each).split())) for each in values))
+    return table
 
 
 def _table(runs: list[dict[str, Any]]) -> Table:
@@ -39,6 +62,8 @@ def _table(runs: list[dict[str, Any]]) -> Table:
         Column("Step", justify="right", no_wrap=True),
         Column("Model", overflow="fold"),
         Column("Created", no_wrap=True),
+        Column("Best", justify="right", no_wrap=True),
+        Column("Tags", overflow="fold"),
         box=None,
         pad_edge=False,
     )
@@ -50,9 +75,9 @@ def _table(runs: list[dict[str, Any]]) -> Table:
             f"{run['step']}/{run['total_steps']}" if run["total_steps"] else str(run["step"] or ""),
             plain(run["config"]["model"]),
             f"{datetime.fromisoformat(run['created_at']).astimezone():%Y-%m-%d %H:%M}",
+            "" if (best := run.get("best_held_out_reward")) is None else f"{best:.3f}",
+            plain(", ".join(run.get("tags", ()))),
         )
-    if not console.is_terminal:  # One line for each run, for grep.
-        console.width = UNWRAPPED_WIDTH
     return table
 
 
@@ -60,14 +85,7 @@ def changes_for(
     client: Connection, run_id: int, settings: list[str], *, newest_revision: bool
 ) -> dict[str, Any] | None:
     """The body of `resume/`. A setting's value is read as in a run file."""
-    values = {}
-    for setting in settings:
-        name, _, text = setting.partition("=")
-        if not (name and text):
-            raise CoppiceError(
-                f"--set takes KEY=VALUE, such as optimizer.learning_rate=1e-5, and not '{setting}'."
-            )
-        values[name] = load_yaml(text)[0]
+    values = values_set(settings)
     body: dict[str, Any] = {"config": nested(values)} if values else {}
     if newest_revision:
         body["revisions"] = [None] * len(client.record("run", run_id)["environments"])

@@ -20,6 +20,7 @@ from webapp.housekeeping import purging
 from webapp.housekeeping.graph import Dependant, Family, dependants
 from webapp.housekeeping.kinds import KINDS, ids_of, kind_of, title_of
 from webapp.jobs.models import ACTIVE, ENDED, Status
+from webapp.launching.models import Sweep, SweepMember
 from webapp.projects import audit
 from webapp.projects.models import Role
 from webapp.projects.ownership import project_id_of
@@ -163,8 +164,10 @@ class Plan:
         self._standing(Checkpoint).update(deleted_at=now, superseded=True)
         for model in KINDS.values():
             self._standing(model).update(deleted_at=now)
-        for link in (Fork, LaunchKey):  # Other pages would follow these to a run that is hidden.
+        sweeps = list(self._family.rows(SweepMember).values_list("sweep", flat=True))
+        for link in (Fork, LaunchKey, SweepMember):  # Other pages would follow these to a run that is hidden.
             self._family.rows(link).delete()
+        Sweep.objects.filter(pk__in=sweeps, members=None).delete()
         Dataset.objects.filter(held_out__in=self._family.rows(Dataset)).update(held_out=None)
         for project in (each for each in self.records if isinstance(each, Project)):
             project.memberships.all().delete()

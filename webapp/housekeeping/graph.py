@@ -35,7 +35,7 @@ def children(rows: Rows) -> Iterator[Rows]:
 
 @functools.cache
 def _keys_to(model: type[Model]) -> list[tuple[Any, str]]:
-    """Later apps' first, since theirs point at the earlier ones' rows."""
+    """Later apps' first, since theirs point at the earlier ones' rows. So a project's images go last."""
     return [
         (child, key.field.name)
         for key in reversed(list(get_candidate_relations_to_delete(model._meta)))

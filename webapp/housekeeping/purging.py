@@ -25,6 +25,7 @@ from webapp.accounts.models import Project
 from webapp.environments.models import Dataset, Environment, FileArchive, Revision
 from webapp.housekeeping.graph import Family, children
 from webapp.housekeeping.kinds import KINDS, title_of
+from webapp.images.store import free_unused_images
 from webapp.jobs.models import ACTIVE, Job, Status, job_models
 from webapp.jobs.transactions import bounded_transaction
 from webapp.runs.models import Checkpoint, Run
@@ -86,7 +87,7 @@ def _purged(record: Any) -> bool:
         _drain(_archives_only_of(family.rows(Revision), record))
     for each in children(rows):
         _drain(each)
-    _free_unused()
+    _free_unused(record)
     _remove_files(record)  # A process that was ending may have written since.
     with _batch():
         rows.delete()
@@ -155,8 +156,10 @@ def _archives_only_of(revisions: QuerySet[Revision], environment: Environment) -
     return FileArchive.objects.filter(project=environment.project_id, digest__in=unused)
 
 
-def _free_unused() -> None:
+def _free_unused(record: Model) -> None:
     """What several records share goes with the last of them."""
+    if isinstance(record, Run | Environment | Dataset):
+        free_unused_images(record.project_id)
     # A run that is starting stores its vocabulary a moment before it says that it uses it.
     if (
         not Run.objects.filter(status=Status.RUNNING)

@@ -17,6 +17,7 @@ from trainer.store.manifest import OPTIMIZER_FILE
 from webapp.environments.models import Dataset, FileArchive, Task
 from webapp.housekeeping.kinds import KINDS
 from webapp.housekeeping.purging import pending
+from webapp.images.models import StoredImage
 from webapp.projects.scope import visible
 from webapp.runs.models import Checkpoint, Event, Export, Run
 from webapp.trajectories.models import Call, Group, Rollout, Transcript
@@ -31,6 +32,7 @@ PARTS = {
     "logs": "Runs' logs",
     "rollouts": "Rollouts",
     "datasets": "Datasets",
+    "images": "Images",
     "environment_files": "Environments' files",
 }
 
@@ -66,7 +68,8 @@ def measure(project_id: int | None = None) -> Storage:
 
     runs, datasets = _of_runs(own(Run)), _of_datasets(own(Dataset))
     total = sum((each.parts for each in (*runs, *datasets)), Counter[str]())
-    total["environment_files"] = own(FileArchive).aggregate(size=Sum("size", default=0))["size"]
+    for name, model in (("images", StoredImage), ("environment_files", FileArchive)):
+        total[name] = own(model).aggregate(size=Sum("size", default=0))["size"]
     disk = shutil.disk_usage(settings.COPPICE_HOME)
     return Storage(
         {name: total[name] for name in PARTS},

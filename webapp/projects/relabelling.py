@@ -1,6 +1,6 @@
 """Names, tags, notes and archiving, for every kind of record and for pages and the API alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import django_filters
@@ -9,43 +9,29 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from rollouts.errors import InvalidInput
-from webapp.errors import Conflict, checked_name
+from webapp.errors import checked_name
 from webapp.fields import storable
 from webapp.projects import audit
 from webapp.projects.scope import Rows
-from webapp.records import MAX_NOTES_LENGTH, MAX_TAG_LENGTH, MAX_TAGS, Labelled
+from webapp.records import LABEL_FIELDS, MAX_NOTES_LENGTH, MAX_TAG_LENGTH, MAX_TAGS, Labelled
 
 L = TypeVar("L", bound=Labelled)
 
 
 @transaction.atomic
-def relabel(
-    record: L,
-    *,
-    add_tags: Sequence[str] = (),
-    remove_tags: Sequence[str] = (),
-    seen: Mapping[str, Any] | None = None,
-    **labels: Any,
-) -> L:
-    """Sets any of `name`, `tags`, `notes` and `archived`. `seen` has the values that a form began with."""
+def relabel(record: L, *, add_tags: Sequence[str] = (), remove_tags: Sequence[str] = (), **labels: Any) -> L:
+    """Sets any of `name`, `tags`, `notes` and `archived`."""
     record.hold()
-    record.refresh_from_db(fields=["name", "tags", "notes", "archived"])
+    record.refresh_from_db(fields=["name", *LABEL_FIELDS])
     if add_tags or remove_tags:
         tags, removed = [*labels.get("tags", record.tags), *add_tags], {tag.strip() for tag in remove_tags}
         labels["tags"] = [tag for tag in tags if tag.strip() not in removed]
-    changes = {}
-    for field, given in labels.items():
-        old, new = getattr(record, field), _checked(record, field, given)
-        if new == old or (seen and seen.get(field) == new):
-            continue
-        if seen and seen.get(field, old) != old:
-            raise Conflict(f"Somebody changed its {field} after you opened this form.")
-        changes[field] = old, new
-    for field, (_, new) in changes.items():
-        setattr(record, field, new)
-    record.save(update_fields=list(changes))  # A whole save would undo what a worker wrote meanwhile.
-    if changes:
-        audit.note("change", record, " ".join(_described(field, *pair) for field, pair in changes.items()))
+    before = {field: getattr(record, field) for field in labels}
+    after = {field: _checked(record, field, given) for field, given in labels.items()}
+    if detail := audit.changes(before, after, hidden=["notes"]):
+        vars(record).update(after)
+        record.save(update_fields=list(after))  # A whole save would undo what a worker wrote meanwhile.
+        audit.note("change", record, detail)
     return record
 
 
@@ -74,16 +60,6 @@ def checked_tags(given: Iterable[str]) -> list[str]:
     if not all(0 < len(tag) <= MAX_TAG_LENGTH and "," not in tag and tag.isprintable() for tag in tags):
         raise InvalidInput({"tags": f"A tag is one line of 1 to {MAX_TAG_LENGTH} characters, with no comma."})
     return tags
-
-
-def _described(field: str, old: Any, new: Any) -> str:
-    if field == "name":
-        return f"It was named {old}." if old else "It was given a name."
-    if field == "tags":
-        return f"Tags: {', '.join(new) or 'none'}."
-    if field == "archived":
-        return "Archived." if new else "No longer archived."
-    return "Its notes were changed."
 
 
 def typed_tags(*texts: str) -> list[str]:

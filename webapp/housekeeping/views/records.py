@@ -15,6 +15,7 @@ from webapp.accounts.models import Project
 from webapp.errors import Conflict
 from webapp.housekeeping import deleting
 from webapp.housekeeping.kinds import KINDS, chosen, kind_of, page_of, title_of
+from webapp.pages.edits import Edit, EditConflict
 from webapp.pages.responses import outcome_as_message, render_page, whole_number
 from webapp.projects.relabelling import relabel, relabel_all, typed_tags
 
@@ -32,26 +33,25 @@ def edit(request: HttpRequest) -> HttpResponse:
         with outcome_as_message(request, f"{'Archived' if archived else 'Unarchived'} {_summary(records)}."):
             relabel_all(records, archived=archived)
         return redirect(back)
-    seen = _texts(first) if len(records) == 1 else {}
-    context: dict[str, Any] = {"records": _listed(records), "record": first if seen else None, "back": back}
-    context |= {"summary": _summary(records), "typed": typed or seen, "seen": seen}
+    context: dict[str, Any] = {"records": _listed(records), "back": back, "summary": _summary(records)}
+    context |= {"typed": typed, "problems": {}}
+    if len(records) == 1:
+        guard = Edit(first, _texts, typed)
+        context |= {"record": first, "edit": guard, "typed": typed or _texts(first)}
     if request.method != "POST":
         return render_page(request, "housekeeping/edit.html", context)
     try:
-        if seen:
-            relabel(first, **_labels(typed, ""), seen=_labels(typed, "seen_"))
+        if len(records) == 1:
+            _save_one(first, guard, typed)
         else:
             changes = {name: typed_tags(typed.get(name, "")) for name in ("add_tags", "remove_tags")}
             relabel_all(records, **changes, **{"notes": typed["notes"]} if typed.get("notes") else {})
-    except InvalidInput as error:
-        context |= {"problems": error.problems, "seen": {name: typed.get(f"seen_{name}") for name in seen}}
-        return render_page(request, "housekeeping/edit.html", context, status=400)
-    except Conflict as error:
-        # What the user left alone follows the newer save, so that saving again undoes only what they chose to.
-        began, now = _labels(typed, "seen_"), _labels(typed, "")
-        own = {name: typed[name] for name in now if now[name] != began.get(name)}
-        context |= {"conflict": str(error), "typed": seen | own}
+    except EditConflict:
+        context["typed"] = guard.merged(typed, _texts(first))
         return render_page(request, "housekeeping/edit.html", context, status=409)
+    except (InvalidInput, Conflict) as error:
+        context["problems"] = getattr(error, "problems", {"": str(error)})
+        return render_page(request, "housekeeping/edit.html", context, status=400)
     messages.success(request, f"Saved {_summary(records)}.")
     return redirect(back)
 
@@ -60,12 +60,12 @@ def _texts(record: Any) -> dict[str, str]:
     return {"name": record.name, "tags": ", ".join(record.tags), "notes": record.notes}
 
 
-def _labels(typed: Any, prefix: str) -> dict[str, Any]:
-    given = {name: typed[prefix + name] for name in ("name", "tags", "notes") if prefix + name in typed}
-    return {
-        name: typed_tags(text) if name == "tags" else text.replace("\r\n", "\n")
-        for name, text in given.items()
-    }
+def _save_one(record: Any, guard: Edit[Any], typed: Any) -> None:
+    texts = {name: typed[name].replace("\r\n", "\n") for name in _texts(record) if name in typed}
+    with guard.saving(texts):
+        relabel(
+            record, **{name: typed_tags(text) if name == "tags" else text for name, text in texts.items()}
+        )
 
 
 @never_cache
