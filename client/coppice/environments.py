@@ -13,7 +13,7 @@ from coppice.errors import CoppiceError
 from coppice.records import Dataset, Json
 from coppice.references import Places
 from coppice.source import source_of
-from coppice.tables import MAX_NAME_LENGTH, as_file, upload
+from coppice.tables import MAX_NAME_LENGTH, as_file, digest, upload
 
 Uploading = Callable[[Path], AbstractContextManager[Any]]
 """Surrounds the upload of a dataset, to show it."""
@@ -28,6 +28,18 @@ class Definition:
     spec: Json
     secrets: dict[str, str | None] = field(repr=False)
 
+    @property
+    def shows_images(self) -> bool:
+        """If so, the images that a table names beside itself go with it."""
+        return isinstance(prompt := self.spec.get("prompt"), Mapping) and bool(prompt.get("images"))
+
+    def digests(self) -> dict[str, str | int]:
+        """Stands for its datasets."""
+        sources = self.datasets.items()
+        return {
+            key: each if isinstance(each, int) else digest(each, self.shows_images) for key, each in sources
+        }
+
     def create(self, connection: Connection, project: int | None, uploading: Uploading = nullcontext) -> Json:
         body = {"name": self.name, "project": project, "secrets": self.secrets}
         stored = {key: source for key, source in self.datasets.items() if isinstance(source, int)}
@@ -39,7 +51,7 @@ class Definition:
             if isinstance(source, Path):
                 name = f"{self.name}: {source.name}"[:MAX_NAME_LENGTH]
                 with uploading(source):
-                    body[key] = upload(connection, source, name, project)["id"]
+                    body[key] = upload(connection, source, name, project, self.shows_images, reuse=True)["id"]
         return dict(connection.request("POST", "environments/", json=body))
 
 

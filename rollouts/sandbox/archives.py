@@ -66,15 +66,16 @@ def check_names(names: Collection[str]) -> None:
             raise ValueError(f"'{clash}' cannot be both a file and a folder.")
 
 
-def read_archive(file: IO[bytes]) -> dict[str, Entry]:
+def read_archive(file: IO[bytes], max_files: int | None = None) -> dict[str, Entry]:
     """Checks the listing alone. No entry gives more bytes than it states there."""
+    max_files = max_files or MAX_FILES
     try:
-        archive, lock = zipfile.ZipFile(cast(IO[bytes], _BoundedReads(file))), threading.Lock()
+        archive, lock = zipfile.ZipFile(cast(IO[bytes], _BoundedReads(file, max_files))), threading.Lock()
     except DAMAGE as error:
         raise InvalidInput({"file": f"It is not a zip archive that can be read: {error}."}) from None
     listed = [info for info in archive.infolist() if not info.filename.endswith("/")]
-    if len(listed) > MAX_FILES:
-        raise TooLarge({"file": f"It has more than the limit of {MAX_FILES:,} files."})
+    if len(listed) > max_files:
+        raise TooLarge({"file": f"It has more than the limit of {max_files:,} files."})
     if sum(info.file_size for info in listed) > MAX_UNPACKED_BYTES:
         raise TooLarge({"file": f"Unpacked, it is larger than the limit of {MAX_UNPACKED_BYTES >> 30} GiB."})
     entries: dict[str, Entry] = {}
@@ -120,12 +121,12 @@ def _problem(info: zipfile.ZipInfo) -> str | None:
 class _BoundedReads:
     """`ZipFile` reads the whole listing at once, and makes an object of each line before any can be counted."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], max_files: int) -> None:
+        self._file, self._max_files = file, max_files
 
     def read(self, size: int = -1) -> bytes:
         if size > MAX_LISTING_BYTES:
-            raise TooLarge({"file": f"It has more than the limit of {MAX_FILES:,} files."})
+            raise TooLarge({"file": f"It has more than the limit of {self._max_files:,} files."})
         return self._file.read(size)
 
     def __getattr__(self, name: str) -> Any:

@@ -35,17 +35,24 @@ from webapp.environments.models import (
     Task,
 )
 from webapp.environments.subsets import copy_without, split_dataset
+from webapp.housekeeping.api import Deletes, Relabels
 from webapp.launching.previews import start_preview
 from webapp.projects.api_base import Records
+from webapp.projects.relabelling import LabelFilters, relabel
 from webapp.projects.services import usual_project
+from webapp.records import LABEL_FIELDS
 
 
-class Datasets(mixins.ListModelMixin, Records):
-    """Tables that were uploaded, or that a provider gave to a run. They never change."""
+class LabelledFilters(LabelFilters, ProjectRecordFilters):
+    pass
+
+
+class Datasets(mixins.ListModelMixin, Relabels, Deletes, Records):
+    """Tables that were uploaded, or that a provider gave to a run. Their rows never change."""
 
     queryset = Dataset.objects.all()
     serializer_class = serializers.DatasetSerializer
-    filterset_class = ProjectRecordFilters
+    filterset_class = LabelledFilters
     parser_classes = [MultiPartParser]
 
     @extend_schema(request=serializers.UploadSerializer, responses={201: serializers.UploadedSerializer})
@@ -109,43 +116,46 @@ class FileArchives(mixins.ListModelMixin, Records):
         )
 
 
-class Environments(mixins.ListModelMixin, Records):
+class Environments(mixins.ListModelMixin, Deletes, Records):
     """Datasets, a prompt, a provider and rewards."""
 
     queryset = Environment.objects.select_related("current").prefetch_related("secrets")
     serializer_class = serializers.EnvironmentSerializer
-    filterset_class = ProjectRecordFilters
+    filterset_class = LabelledFilters
 
     @extend_schema(responses={201: serializers.EnvironmentSerializer})
+    @transaction.atomic
     def create(self, request: Request) -> Response:
         body = self.body(serializers.EnvironmentSerializer)
         created = services.create_environment(
             _changed(services.Draft(name=""), body), user=self.user, project=body.get("project")
         )
-        return Response(serializers.EnvironmentSerializer(created).data, 201)
+        return Response(serializers.EnvironmentSerializer(_labelled(created, body)).data, 201)
 
+    @transaction.atomic
     def update(self, request: Request, pk: int) -> Response:
-        """Makes a new revision, in which whatever is left out takes its default. Secrets stay."""
+        """Makes a new revision, in which whatever is left out takes its default. Secrets and labels stay."""
         return self._revise(
             self.get_object(), services.Draft(name=""), self.body(serializers.EnvironmentSerializer)
         )
 
     @transaction.atomic
     def partial_update(self, request: Request, pk: int) -> Response:
-        """Makes a new revision, in which each top-level field that is given is replaced whole."""
-        # Locked before it is read, so that two patches at once both take effect.
-        environment = Environment.objects.select_for_update().get(pk=self.get_object().pk)
-        return self._revise(
-            environment,
-            services.draft_of(environment),
-            self.body(serializers.EnvironmentSerializer, partial=True),
-        )
+        """Makes a new revision, in which each top-level field that is given is replaced whole.
+
+        A name, tags, notes and `archived` belong to no revision.
+        """
+        self.get_object().hold()  # Before it is read, so that two patches at once both take effect.
+        environment, body = self.get_object(), self.body(serializers.EnvironmentSerializer, partial=True)
+        if body.keys() <= {"name", *LABEL_FIELDS}:
+            return Response(serializers.EnvironmentSerializer(relabel(environment, **body)).data)
+        return self._revise(environment, services.draft_of(environment), body)
 
     def _revise(self, environment: Environment, base: services.Draft, body: dict[str, Any]) -> Response:
         if body.get("project") and body["project"].pk != environment.project_id:
             raise InvalidInput({"project": "An environment cannot move to another project."})
         revised = services.revise_environment(environment, _changed(base, body), user=self.user)
-        return Response(serializers.EnvironmentSerializer(revised).data)
+        return Response(serializers.EnvironmentSerializer(_labelled(revised, body)).data)
 
 
 class ConnectionTests(Records):
@@ -166,6 +176,11 @@ class ConnectionTests(Records):
             draft, environment=environment, user=self.user, project=body.get("project")
         )
         return Response(serializers.ConnectionTestSerializer(test).data, 201)
+
+
+def _labelled(environment: Environment, body: dict[str, Any]) -> Environment:
+    labels = {name: body[name] for name in LABEL_FIELDS if name in body}
+    return relabel(environment, **labels) if labels else environment
 
 
 def _changed(base: services.Draft, body: dict[str, Any]) -> services.Draft:

@@ -8,6 +8,8 @@ import numpy as np
 
 from rollouts.chat.format import ChatFormat
 from rollouts.errors import CoppiceError
+from rollouts.image_tokens import image_spans
+from rollouts.images.references import hashes_in, images_in, resolved
 from rollouts.prompts.tasks import Tasks
 from rollouts.prompts.templates import offered_tools
 
@@ -21,7 +23,7 @@ class Ruler:
     def __init__(self, chat: ChatFormat, context_length: int, max_tokens: int) -> None:
         self._chat, self._context_length, self._max_tokens = chat, context_length, max_tokens
 
-    def measure(self, tasks: Tasks, tools: Sequence[dict[str, Any]] | None) -> dict[str, Any]:
+    async def measure(self, tasks: Tasks, tools: Sequence[dict[str, Any]] | None) -> dict[str, Any]:
         """Goes through the rows in a random order, so that what it has when its time is up is a fair sample.
 
         With `tools` None, each row's own are offered.
@@ -32,7 +34,7 @@ class Ruler:
         for draw in range(len(tasks)):
             index = tasks.index_of(draw, seed=0, shuffle=True)
             try:
-                lengths[index] = len(self._ids(tasks, index, tools))
+                lengths[index] = len(await self._ids(tasks, index, tools))
             except CoppiceError as error:
                 failures[index] = str(error)[:500]
             if time.monotonic() > deadline:
@@ -58,20 +60,29 @@ class Ruler:
                     "which": which,
                     "task": index,
                     "tokens": lengths[index],
-                    "text": self._text(tasks, index, tools),
+                    "text": self._text(await self._ids(tasks, index, tools)),
+                    "images": hashes_in(tasks[index].messages),
                 }
                 for which, index in shown.items()
             ],
         }
 
-    def _ids(self, tasks: Tasks, index: int, tools: Sequence[dict[str, Any]] | None) -> list[int]:
+    async def _ids(self, tasks: Tasks, index: int, tools: Sequence[dict[str, Any]] | None) -> list[int]:
         task = tasks[index]
         if not task.messages:
             raise CoppiceError("The environment has no prompt, since its provider writes one as it plays.")
-        return self._chat.render(task.messages, offered_tools(task.row) if tools is None else list(tools))
+        messages = await resolved(task.messages, tasks.images)
+        for image in images_in(messages):
+            await self._chat.images.prepare(image)
+        return self._chat.render(messages, offered_tools(task.row) if tools is None else list(tools))
 
-    def _text(self, tasks: Tasks, index: int, tools: Sequence[dict[str, Any]] | None) -> str:
-        text, half = self._chat.decode(self._ids(tasks, index, tools)), SHOWN_CHARACTERS // 2
+    def _text(self, ids: list[int]) -> str:
+        """A run of an image's tokens is written once, with its length."""
+        text, end, half = "", 0, SHOWN_CHARACTERS // 2
+        for span in image_spans(ids):
+            text += f"{self._chat.decode(ids[end : span.start + 1])}[{span.length} tokens]"
+            end = span.start + span.length
+        text += self._chat.decode(ids[end:])
         if len(text) <= SHOWN_CHARACTERS:
             return text
         return f"{text[:half]}\n[{len(text) - 2 * half:,} characters are not shown]\n{text[-half:]}"

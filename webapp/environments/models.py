@@ -228,6 +228,7 @@ class PromptPreview(ProjectRecord, ShortJob):
     chat_template_kwargs = ExactJSONField(
         default=dict, blank=True, help_text="Variables for the chat template."
     )
+    processor_kwargs = ExactJSONField(default=dict, blank=True, help_text="Settings of the image processor.")
     tool_call_format = models.CharField(max_length=20, default="auto", help_text="As a run's setting.")
     max_tokens = models.PositiveIntegerField(help_text="The room that a reply needs.")
     context_length = models.PositiveIntegerField(null=True, blank=True, help_text="Null for the model's own.")

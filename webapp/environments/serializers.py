@@ -19,6 +19,7 @@ from webapp.environments.models import (
 )
 from webapp.errors import MAX_NAME_LENGTH
 from webapp.projects.api_base import id_field
+from webapp.records import LABEL_FIELDS
 from webapp.tables import MAX_ROWS
 from webapp.tables.table import MAX_COLUMNS
 
@@ -73,6 +74,7 @@ class DatasetSerializer(serializers.ModelSerializer[Dataset]):
             "held_out",
             "created_by",
             "created_at",
+            *LABEL_FIELDS,
         ]
 
 
@@ -146,6 +148,9 @@ class EnvironmentSerializer(WithSpec):
     dataset = _dataset_field("dataset", help_text="Required, unless the provider has tasks of its own.")
     eval_dataset = _dataset_field("eval_dataset")
     secrets = _secrets_field()
+    tags = serializers.ListField(child=serializers.CharField(), required=False)
+    notes = serializers.CharField(required=False, allow_blank=True, trim_whitespace=False)
+    archived = serializers.BooleanField(required=False, help_text="Pages leave it out of their lists.")
     secret_names = serializers.ListField(child=serializers.CharField(), read_only=True)
     created_by = serializers.IntegerField(source="created_by_id", read_only=True, allow_null=True)
     created_at = serializers.DateTimeField(read_only=True)
@@ -297,6 +302,12 @@ class PreviewSettingsSerializer(Body):
         help_text='Variables for the chat template, such as `{"enable_thinking": false}`.',
         style={"widget": "json"},
     )
+    processor_kwargs = json_field(
+        {"type": "object"},
+        required=False,
+        help_text='For a vision model\'s images, such as `{"do_image_splitting": false}`.',
+        style={"widget": "json"},
+    )
     chat_template = serializers.CharField(
         required=False,
         allow_null=True,
@@ -323,7 +334,15 @@ LENGTHS = _object(
     cramped={**INTEGER, "description": "Other prompts that leave less than `max_tokens`."},
     failed={**INTEGER, "description": "Rows that cannot be rendered."},
     failures=_array(_object(task=INTEGER, error={"type": "string"})),
-    examples=_array(_object(which={"type": "string"}, task=INTEGER, tokens=INTEGER, text={"type": "string"})),
+    examples=_array(
+        _object(
+            which={"type": "string"},
+            task=INTEGER,
+            tokens=INTEGER,
+            text={"type": "string"},
+            images=_array({"type": "string"}),
+        )
+    ),
 ) | {"type": ["object", "null"]}
 
 
@@ -331,6 +350,7 @@ class PromptPreviewSerializer(serializers.ModelSerializer[PromptPreview]):
     environment = serializers.IntegerField(source="revision.environment_id")
     revision = serializers.IntegerField(source="revision.number")
     chat_template_kwargs = json_field({"type": "object"})
+    processor_kwargs = json_field({"type": "object"})
     result = json_field(
         _object(
             warnings=_array({"type": "string"}), context_length=INTEGER, training=LENGTHS, held_out=LENGTHS
@@ -347,6 +367,7 @@ class PromptPreviewSerializer(serializers.ModelSerializer[PromptPreview]):
             "model",
             "chat_template",
             "chat_template_kwargs",
+            "processor_kwargs",
             "tool_call_format",
             "max_tokens",
             "context_length",

@@ -19,7 +19,7 @@ from webapp.run_files.grids import Grid, parse_each, with_values
 from webapp.run_files.references import beside, inline_files, secret_value
 from webapp.run_files.secrets import checked_secrets
 from webapp.run_files.yaml_file import read_yaml
-from webapp.tables import read_table
+from webapp.tables.upload import columns_at
 
 MAX_NAME_LENGTH = 200  # The server's limit. Importing it from there would load Django.
 MAX_ENVIRONMENTS = 32
@@ -208,8 +208,7 @@ def _defined(given: dict[str, Any], default_name: str, folder: Path) -> NewEnvir
 
 def _columns(path: Path, key: str) -> list[str]:
     try:
-        with path.open("rb") as file:
-            return read_table(file, path.name).columns
+        return columns_at(path)
     except OSError as error:
         raise InvalidInput({key: f"Cannot read {path}: {error.strerror}."}) from None
     except InvalidInput as error:

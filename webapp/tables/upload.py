@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 from rollouts.errors import InvalidInput
@@ -17,6 +18,8 @@ from webapp.tables.table import MAX_BYTES, Table, invalid, quoted, too_many_byte
 
 MAX_ARCHIVE_FILES = 100_000
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
+_ADDED = re.compile(r"(^|/)(\.|__MACOSX/|~\$)")
+"""By macOS, Excel and version control."""
 
 
 def read_upload(file: BinaryIO, filename: str, sheet: str = "", images: BinaryIO | None = None) -> Table:
@@ -30,21 +33,37 @@ def read_upload(file: BinaryIO, filename: str, sheet: str = "", images: BinaryIO
     if not is_archive(file):
         return _with_images(read_table(file, filename, sheet), beside, "")
     entries = _entries(file)
-    if "[Content_Types].xml" in entries:  # A workbook, with its parts in an unusual order.
+    table, folder = _table_among(entries, sheet)
+    return _with_images(table, entries | beside, folder)
+
+
+def columns_at(path: Path) -> list[str]:
+    """Of a table, or of the one in a zip archive or a folder. No image is read."""
+    if path.is_dir():
+        files = {each.relative_to(path).as_posix(): each for each in path.rglob("*") if each.is_file()}
+        return _table_among({name: each for name, each in files.items() if not _ADDED.search(name)})[
+            0
+        ].columns
+    with path.open("rb") as file:
+        return (_table_among(_entries(file))[0] if is_archive(file) else read_table(file, path.name)).columns
+
+
+def _table_among(files: Mapping[str, Entry | Path], sheet: str = "") -> tuple[Table, str]:
+    """With the folder that it is in."""
+    if "[Content_Types].xml" in files:  # A workbook, with its parts in an unusual order.
         raise invalid("the file is an Office document that cannot be read. Save it again as .xlsx or CSV")
-    name = chosen_table(entries, sheet)
-    if name is None:
-        return _with_images(_table_of_folders(entries), entries, "")
-    if entries[name].info.file_size > MAX_BYTES:
+    if (name := _chosen_table(files, sheet)) is None:
+        return _table_of_folders(files), ""
+    own_sheet, found = sheet if plain_name(sheet) != name else "", files[name]
+    if isinstance(found, Entry) and found.info.file_size > MAX_BYTES:
         raise too_many_bytes(" once unpacked")
     try:
-        own_sheet = sheet if name.lower().endswith(".xlsx") and plain_name(sheet) != name else ""
-        table = read_table(io.BytesIO(b"".join(entries[name].blocks())), name, own_sheet)
+        with found.open("rb") if isinstance(found, Path) else io.BytesIO(b"".join(found.blocks())) as file:
+            return read_table(file, name, own_sheet), posixpath.dirname(name)
     except DAMAGE as error:
-        raise invalid(f"{name} is damaged: {error}") from None
+        raise invalid(f"{name} cannot be read: {error}") from None
     except InvalidInput as error:
         raise type(error)({field: f"{name}: {text}" for field, text in error.problems.items()}) from None
-    return _with_images(table, entries | beside, posixpath.dirname(name))
 
 
 def is_archive(file: BinaryIO) -> bool:
@@ -55,9 +74,8 @@ def is_archive(file: BinaryIO) -> bool:
 
 
 def _entries(file: BinaryIO) -> dict[str, Entry]:
-    """Without what macOS and version control add."""
-    entries = {plain_name(_spelled(each)): each for each in read_archive(file).values()}
-    return {name: each for name, each in entries.items() if not re.search(r"(^|/)(\.|__MACOSX/|~\$)", name)}
+    entries = {plain_name(_spelled(each)): each for each in read_archive(file, MAX_ARCHIVE_FILES).values()}
+    return {name: each for name, each in entries.items() if not _ADDED.search(name)}
 
 
 def _spelled(entry: Entry) -> str:
@@ -68,7 +86,7 @@ def _spelled(entry: Entry) -> str:
     return entry.info.filename
 
 
-def chosen_table(names: Mapping[str, object], asked: str) -> str | None:
+def _chosen_table(names: Mapping[str, object], asked: str) -> str | None:
     """The one that `asked` names, else the only one, else the only `metadata` file. None if there is no table."""
     tables = sorted(name for name in names if name.lower().endswith(TABLE_SUFFIXES))
     if not tables or plain_name(asked) in tables:
@@ -77,19 +95,21 @@ def chosen_table(names: Mapping[str, object], asked: str) -> str | None:
     if len(likely := metadata or tables) == 1 and (not asked or likely[0].lower().endswith(".xlsx")):
         return likely[0]
     more = f" and {len(tables) - 10:,} more" if len(tables) > 10 else ""
-    raise InvalidInput({"sheet": f"name the table to read. The archive has {', '.join(tables[:10])}{more}"})
+    raise InvalidInput(
+        {"sheet": f"there are the tables {', '.join(tables[:10])}{more}. Name one, or give only its folder"}
+    )
 
 
-def _table_of_folders(entries: Mapping[str, Entry]) -> Table:
+def _table_of_folders(entries: Mapping[str, object]) -> Table:
     """Without a table, each image is a row, and its folder is its label."""
     names = sorted(filter(IMAGE_NAME.search, entries))
     if not names:
-        raise invalid("the file is an archive with neither a table nor images in it")
+        raise invalid("the archive or folder has neither a table nor images in it")
     folders = sorted({posixpath.dirname(name) for name in names})
     if len({posixpath.dirname(folder) for folder in folders}) > 1 or (len(folders) > 1 and "" in folders):
         # Such as train/cat and test/cat, whose held-out rows must not be trained on.
         raise invalid(
-            f"the archive has no table, and its folders, from {quoted(folders[0])} to {quoted(folders[-1])}, are not "
+            f"there is no table, and the folders, from {quoted(folders[0])} to {quoted(folders[-1])}, are not "
             "side by side, one for each label. Upload each split by itself, or add a metadata.csv"
         )
     if len(folders) == 1:

@@ -45,6 +45,7 @@ PREVIEW_LABELS = {
     "chat_template_kwargs": "Chat template kwargs",
     "chat_template": "Chat template",
     "tool_call_format": "Tool call format",
+    "processor_kwargs": "Processor kwargs",
 }
 CHART_HEIGHT, SHORTEST_BAR = 100, 2
 

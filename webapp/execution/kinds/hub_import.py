@@ -1,7 +1,9 @@
 """What a hub import's subprocess does."""
 
+import functools
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from huggingface_hub.utils import disable_progress_bars
 
 from rollouts.errors import CoppiceError, InvalidInput, TooLarge
+from rollouts.images.references import images_in
 from rollouts.types import Row
 from webapp.environments.hub import layout
 from webapp.environments.hub.files import read_file
@@ -20,6 +23,7 @@ from webapp.environments.services import saved_with_rows
 from webapp.execution.secrets import Secrets
 from webapp.jobs.lease import Lease
 from webapp.tables import MAX_BYTES, MAX_ROWS, Table
+from webapp.tables.images import IMAGE_NAME, ImageFiles, find_images
 
 CONVERTED = "refs/convert/parquet"
 ANSWER_SECONDS = 30
@@ -121,6 +125,7 @@ def _read(job: HubImport, listing: Listing, files: list[str], lease: Lease[HubIm
         )
     rows: list[Row] = []
     columns: dict[str, None] = {}
+    images: dict[str, int] = {}
     size = 0
     for number, file in enumerate(files, 1):
         lease.update(phase=f"Downloading file {number} of {len(files)}")
@@ -128,6 +133,11 @@ def _read(job: HubImport, listing: Listing, files: list[str], lease: Lease[HubIm
         rows += table.rows
         columns |= dict.fromkeys(table.columns)
         size += sum(len(json.dumps(row, ensure_ascii=False)) for row in table.rows) if len(files) > 1 else 0
+        images |= {image.sha256: len(image.data) for image in images_in(table.rows)}
+        if sum(images.values()) > MAX_DOWNLOAD_BYTES:
+            raise CoppiceError(
+                f"The split has more than the limit of {MAX_DOWNLOAD_BYTES >> 20:,} MiB of images. {TAKE_FEWER}"
+            )
         if len(rows) > MAX_ROWS or size > MAX_BYTES:
             limits = f"{MAX_ROWS:,} rows or {MAX_BYTES >> 20} MiB"
             raise CoppiceError(f"The split has more than the limit of {limits}. {TAKE_FEWER}")
@@ -137,21 +147,34 @@ def _read(job: HubImport, listing: Listing, files: list[str], lease: Lease[HubIm
 
 
 def _download(job: HubImport, listing: Listing, file: str, max_rows: int | None) -> Table:
-    if listing.sizes[file] > MAX_DOWNLOAD_BYTES:
-        raise CoppiceError(
-            f"{file} is larger than the limit of {MAX_DOWNLOAD_BYTES >> 20:,} MiB for a download."
-        )
     job.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=job.folder) as cache:  # The rows are kept, so the file need not be.
+    with tempfile.TemporaryDirectory(dir=job.folder) as cache:  # The rows are kept, so the files need not be.
+        room = MAX_DOWNLOAD_BYTES
+
+        def fetched(name: str) -> Path:
+            nonlocal room
+            if (room := room - listing.sizes[name]) < 0:
+                what = f"{file} is" if name == file else f"{file} and its images are"
+                limit = f"the limit of {MAX_DOWNLOAD_BYTES >> 20:,} MiB for a download"
+                raise CoppiceError(f"{what} larger than {limit}.{f' {TAKE_FEWER}' * (name != file)}")
+            options = {"repo_type": "dataset", "revision": listing.commit, "cache_dir": cache}
+            try:
+                return Path(HfApi().hf_hub_download(job.repository, name, **options))
+            except Exception as error:
+                raise _hub_error(job.repository, error) from None
+
         try:
-            path = HfApi().hf_hub_download(
-                job.repository, file, repo_type="dataset", revision=listing.commit, cache_dir=cache
-            )
-        except Exception as error:
-            raise _hub_error(job.repository, error) from None
-        try:
-            table = read_file(Path(path), max_rows)
+            table = read_file(fetched(file), max_rows)
+            table = Table(table.columns, table.rows[:max_rows])
+            find_images(table, _image_folder(listing, file, lambda name: fetched(name).read_bytes()))
         except InvalidInput as error:
             advice = f" {TAKE_FEWER}" if isinstance(error, TooLarge) and not max_rows else ""
             raise CoppiceError(f"{file}: {' '.join(error.problems.values())}.{advice}") from None
-    return Table(table.columns, table.rows[:max_rows])
+    return table
+
+
+def _image_folder(listing: Listing, file: str, read: Callable[[str], bytes]) -> ImageFiles | None:
+    """A `metadata` file names images of the repository. Only those that a row names are downloaded."""
+    folder, _, name = file.rpartition("/")
+    images = {each: functools.partial(read, each) for each in listing.sizes if IMAGE_NAME.search(each)}
+    return ImageFiles(images, folder) if images and name.startswith("metadata.") else None

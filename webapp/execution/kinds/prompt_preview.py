@@ -31,6 +31,7 @@ def perform(lease: Lease[PromptPreview], secrets: Secrets) -> bool:
         preview.chat_template or None,
         preview.chat_template_kwargs,
         preview.tool_call_format,
+        preview.processor_kwargs,
     )
     window = preview.context_length or context_length_of(folder)
     tools = asyncio.run(_tools_of(spec, secrets[0]))
@@ -39,7 +40,7 @@ def perform(lease: Lease[PromptPreview], secrets: Secrets) -> bool:
     result: dict[str, Any] = {"context_length": window, "warnings": list(map(" ".join, chat.warnings()))}
     for name, dataset in (("training", revision.dataset), ("held_out", revision.eval_dataset)):
         tasks = tasks_of(dataset, spec)
-        result[name] = ruler.measure(tasks, tools) if tasks else None
+        result[name] = asyncio.run(ruler.measure(tasks, tools)) if tasks else None
     lease.update(result=redactor_of(secrets)(result))
     return True
 
