@@ -78,11 +78,12 @@ class Sides:
     def trl(self, work: Work, settings: TrlSettings) -> Measurement:
         if work.config["groups_per_step"] * work.config["group_size"] % settings.micro_batch:
             raise SystemExit(f"A micro-batch of {settings.micro_batch} does not divide a step's rollouts.")
-        prompt = Prompt(**work.environment["prompt"])
+        prompt = Prompt(**work.environment["prompt"] | {"images": []})  # TRL adds them from their own column.
         job = {
             "config": work.config,
             "tasks": [{"row": row, "messages": opening_messages(prompt, row)} for row in work.rows],
             "rewards": [reward["code"] for reward in work.environment["rewards"]],
+            "images": work.environment["prompt"].get("images"),
             "tool": work.environment.get("provider"),
             **asdict(settings),
         }
@@ -99,7 +100,7 @@ class Sides:
         python = self._trl_environment.absolute() / "bin" / "python"
         if not python.exists():
             subprocess.run([sys.executable, "-m", "venv", self._trl_environment], check=True, timeout=600)
-        pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")]
+        pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers", "pillow")]
         subprocess.run(
             [python, "-m", "pip", "install", "--quiet", "--upgrade", "trl", *pins], check=True, timeout=3600
         )

@@ -1,7 +1,9 @@
 """TRL's GRPOTrainer on a benchmark's work. It runs in an environment of its own, where Coppice is not installed."""
 
 import asyncio
+import base64
 import inspect
+import io
 import json
 import sys
 import time
@@ -12,7 +14,8 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from transformers import TrainerCallback
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 
 from benchmarks.speed.slow_tool import SlowTool
 
@@ -86,11 +89,28 @@ class StepReporter(TrainerCallback):
             print("STEP", json.dumps(step), flush=True)
 
 
+def with_frozen_encoder(config: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's arguments for a vision-language model of which only the language model is trained."""
+    model = AutoModelForImageTextToText.from_pretrained(config["model"], dtype="float32").requires_grad_(
+        False
+    )
+    for part in (model.get_decoder(), model.get_output_embeddings()):
+        part.requires_grad_(True)
+    processor = AutoProcessor.from_pretrained(config["model"], **config["processor_kwargs"])
+    return {"model": model, "processing_class": processor}
+
+
+def task_row(task: dict[str, Any], index: int, image_columns: list[str] | None) -> dict[str, Any]:
+    files = [base64.b64decode(task["row"][name].partition(",")[2]) for name in image_columns or ()]
+    images = {"images": [Image.open(io.BytesIO(file)).convert("RGB") for file in files]} if files else {}
+    return {"prompt": task["messages"], "index": index, **images}
+
+
 def train(job: dict[str, Any], folder: Path) -> None:
     config, tool = job["config"], job["tool"]
     arguments = trl.GRPOConfig(
         output_dir=str(folder),
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs=None if job["images"] else {"dtype": "float32"},
         bf16=False,
         use_cpu=not torch.cuda.is_available(),
         max_steps=config["steps"],
@@ -120,11 +140,11 @@ def train(job: dict[str, Any], folder: Path) -> None:
         disable_tqdm=True,
     )
     trl.GRPOTrainer(
-        model=config["model"],
+        **with_frozen_encoder(config) if job["images"] else {"model": config["model"]},
         args=arguments,
         reward_funcs=[as_trl_reward(code, job["tasks"]) for code in job["rewards"]],
         train_dataset=Dataset.from_list(
-            [{"prompt": task["messages"], "index": index} for index, task in enumerate(job["tasks"])]
+            [task_row(task, index, job["images"]) for index, task in enumerate(job["tasks"])]
         ),
         rollout_func=tool and ToolTurns(tool["turns"], tool["median_seconds"], config["group_size"]),
         callbacks=[StepReporter()],

@@ -132,13 +132,13 @@ class ImageFormat:
     def _unmarked(self, message: Message) -> Message:
         if not isinstance(content := message.get("content"), str) or MARK not in content:
             return message
-        if not self._shows_parts(message["role"]):
+        if not self.shows_parts(message["role"]):
             return message | {"content": _MARKS.sub(lambda _: self.processor.inline, content)}
         pieces = [(place % 2, piece) for place, piece in enumerate(_MARKS.split(content)) if piece]
         parts = [{"type": "image"} if is_mark else {"type": "text", "text": text} for is_mark, text in pieces]
         return message | {"content": parts}
 
-    def _shows_parts(self, role: str) -> bool:
+    def shows_parts(self, role: str) -> bool:
         """Some templates take only text from a tool, and some from anybody."""
         if role not in self._takes_parts:
             message = {"role": role, "content": [{"type": "image"}, {"type": "text", "text": "Seen."}]}

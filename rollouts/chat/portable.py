@@ -11,6 +11,7 @@ from typing import Any
 from rollouts.chat.fallback import Fallbacks
 from rollouts.chat.format import ChatFormat
 from rollouts.chat.spelling import GUIDE, RESULT_TAGS, Spelling
+from rollouts.errors import CoppiceError
 
 _NO_FALLBACKS = Fallbacks(None, (), (), False, False, False)
 
@@ -115,26 +116,85 @@ _RECAST = r"""
 {%- endfor %}
 {%- set messages = recast.turns %}
 """
+# Around those two, which rearrange only strings, an image is a mark in its message's text.
+_MARK_IMAGES = r"""
+{%- set marked = namespace(turns=[], text='', seen=false) %}
+{%- for turn in messages %}
+  {%- set marked.text = '' %}
+  {%- set marked.seen = false %}
+  {%- if turn['content'] and turn['content'] is not string %}
+    {%- for part in turn['content'] %}
+      {%- set marked.seen = marked.seen or part['type'] != 'text' %}
+      {%- set marked.text = marked.text + (part['text'] if part['type'] == 'text' else $mark) %}
+    {%- endfor %}
+  {%- endif %}
+  {%- set marked.turns = marked.turns + [{'role': turn['role'], 'content': marked.text} if marked.seen else turn] %}
+{%- endfor %}
+{%- set messages = marked.turns %}
+"""
+_IN_PARTS = r"""
+{%- set parted = namespace(turns=[], turn=none, parts=[]) %}
+{%- for turn in messages %}
+  {%- set parted.turn = turn %}
+  {%- if turn['content'] is string and $mark in turn['content'] and turn['role'] in $text_roles %}
+    {%- set parted.turn = {'role': turn['role'], 'content': turn['content'].replace($mark, $inline)} %}
+  {%- endif %}
+  {%- if parted.turn['content'] is string and ($needs_parts or $mark in parted.turn['content']) %}
+    {%- set parted.parts = [] %}
+    {%- for text in parted.turn['content'].split($mark) %}
+      {%- set parted.parts = parted.parts + ([] if loop.first else [{'type': 'image'}]) %}
+      {%- set parted.parts = parted.parts + ([{'type': 'text', 'text': text}] if text or loop.length == 1 else []) %}
+    {%- endfor %}
+    {%- set parted.turn = {'role': turn['role'], 'content': parted.parts} %}
+    {%- if turn['tool_calls'] %}
+      {%- set parted.turn = {'role': turn['role'], 'content': parted.parts, 'tool_calls': turn['tool_calls']} %}
+    {%- endif %}
+  {%- endif %}
+  {%- set parted.turns = parted.turns + [parted.turn] %}
+{%- endfor %}
+{%- set messages = parted.turns %}
+"""
+_MARK = "\ue000image\ue001"
 
 
 def portable_template(chat: ChatFormat) -> str:
     """The run's template, after a preamble that sets its variables' defaults and applies its fallbacks."""
-    fallbacks = chat.fallbacks
+    fallbacks, rewriting = chat.fallbacks, []
     preamble = [
         f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}\n"
         for name, value in chat.template.kwargs.items()
     ]
     if fallbacks.spelling:
-        preamble.append(_filled(_SPELL_OUT, _parts_of(fallbacks.spelling)))
+        rewriting.append(_filled(_SPELL_OUT, _parts_of(fallbacks.spelling)))
         if fallbacks.spelling.results_as_user:
             fallbacks = replace(fallbacks, recasts_stray_results=False)
     # Most templates know no `developer` role. That alone is no cause to ship another template than the model's.
     needless = (
-        [_NO_FALLBACKS] if preamble else [_NO_FALLBACKS, replace(_NO_FALLBACKS, late_roles=("developer",))]
+        [_NO_FALLBACKS]
+        if preamble or rewriting
+        else [_NO_FALLBACKS, replace(_NO_FALLBACKS, late_roles=("developer",))]
     )
     if replace(fallbacks, spelling=None) not in needless:
-        preamble.append(_filled(_RECAST, vars(fallbacks)))
-    return "".join(preamble) + chat.template.source
+        rewriting.append(_filled(_RECAST, vars(fallbacks)))
+    return "".join([*preamble, *_with_images(chat, rewriting), chat.template.source])
+
+
+def _with_images(chat: ChatFormat, rewriting: list[str]) -> list[str]:
+    values = {"mark": _MARK, "needs_parts": chat.template.needs_parts, "inline": "", "text_roles": []}
+    try:
+        values["inline"] = chat.images.processor.inline
+    except CoppiceError:  # The model takes only text, or its folder has no processor.
+        return [*rewriting, _filled(_IN_PARTS, values)] if chat.template.needs_parts else rewriting
+    text_roles = [
+        role for role in ("system", "user", "assistant", "tool") if not chat.images.shows_parts(role)
+    ]
+    if not (rewriting or chat.template.needs_parts or {"user", "tool"}.intersection(text_roles)):
+        return []
+    return [
+        _filled(_MARK_IMAGES, values),
+        *rewriting,
+        _filled(_IN_PARTS, values | {"text_roles": text_roles}),
+    ]
 
 
 def _parts_of(spelling: Spelling) -> dict[str, Any]:

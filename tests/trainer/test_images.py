@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollouts.chat.portable import portable_template
 from rollouts.chat.template import CALL, TOOLS
 from rollouts.chat.written_reply import reply_ids
 from rollouts.engines.base import Sampling
@@ -188,6 +189,13 @@ async def test_an_image_is_shown_from_a_tool_and_under_a_template_for_text(folde
         assert list(call.images) == [CAT.sha256, DOG.sha256]
         assert re.search(r"red.*hello.*before", prompt := chat.decode(call.prompt_ids), re.DOTALL)
         assert prompt.count("<|vision_start|>") == 2 * family.startswith("qwen") and "'type'" not in prompt
+        # An export's template gives transformers' processor the same prompt.
+        processor, asked = own_processor(folders(family)), exchanges_of(policy)[0].asked
+        text = processor.tokenizer.apply_chat_template(
+            asked, TOOLS, chat_template=portable_template(chat), add_generation_prompt=True, tokenize=False
+        )
+        exported = processor(text=text, images=[CAT.open(), DOG.open()], add_special_tokens=False)
+        assert exported["input_ids"][0] == plain_ids(call.prompt_ids)
 
 
 async def test_what_cannot_be_shown_is_refused(folders, tiny_model):
