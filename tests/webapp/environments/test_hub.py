@@ -7,12 +7,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollouts.errors import CoppiceError
+from rollouts.images.references import reference
 from tests.webapp.environments.mock_hub import commit_of, mock_hub
+from tests.webapp.images.support import picture
 from webapp.environments.hub.imports import start_hub_import
 from webapp.environments.hub.layout import configs_of
 from webapp.environments.models import Dataset, HubImport
 from webapp.execution.kinds import hub_import
 from webapp.execution.supervisor import supervise
+from webapp.images.models import StoredImage
 from webapp.jobs.lease import Lease
 from webapp.workers.release import release
 
@@ -194,3 +197,17 @@ def test_the_hubs_conventions_for_splits(paths, declared, splits):
 def test_json_beside_a_table_of_another_name_is_not_guessed_at():
     with pytest.raises(CoppiceError, match=r"whether labels\.json or rows\.csv holds the rows"):
         configs_of(["rows.csv", "labels.json"], None)
+
+
+def test_image_columns_and_image_folders_are_imported(hub, imported):
+    first, second = picture(1), picture(2, "JPEG")
+    hub.add("someone/packed", {"train.parquet": parquet("a", image=[{"bytes": first.data, "path": "a.png"}])})
+    table = b"file_name,label\nb.jpg,2\nbroken.png,3\n"
+    hub.add(
+        "someone/loose", {"train/metadata.csv": table, "train/b.jpg": second.data, "train/broken.png": b"no"}
+    )
+    assert imported("someone/packed") == [{"text": "a", "image": reference(first.sha256)}]
+    assert imported("someone/loose", max_rows=1) == [{"file_name": reference(second.sha256), "label": "2"}]
+    assert {bytes(each.data) for each in StoredImage.objects.all()} == {first.data, second.data}
+    with pytest.raises(CoppiceError, match=r"train/metadata.csv: row 2 .*broken.png"):
+        imported("someone/loose")
