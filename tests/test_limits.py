@@ -23,7 +23,8 @@ from webapp.execution.kinds import hub_import
 from webapp.launching import run_files
 from webapp.run_files import run_file, secrets, yaml_file
 from webapp.runs import consumers, feed
-from webapp.tables import parquet_process, table, workbook
+from webapp.tables import images as table_images
+from webapp.tables import parquet_process, table, upload, workbook
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "minutes": 60}
@@ -66,6 +67,8 @@ def test_the_page_states_the_limits_of_the_code():
         "A run file that is pasted or posted": [run_files.MAX_BYTES, run_files.MAX_VALUES],
         "A run file for `coppice run`": [yaml_file.MAX_VALUES],
         "A file": [table.MAX_BYTES],
+        "A zip archive of images": [upload.MAX_ARCHIVE_FILES, archives.MAX_UNPACKED_BYTES],
+        "Checking a dataset's images": [table_images.MAX_IMAGE_SECONDS],
         "A workbook, once unpacked": [workbook.MAX_UNPACKED_BYTES],
         "Rows": [table.MAX_ROWS],
         "Columns": [table.MAX_COLUMNS],
