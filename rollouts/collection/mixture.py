@@ -57,6 +57,13 @@ class Mixture:
     def task_count(self) -> int:
         return sum(len(member.tasks) for member in self.members)
 
+    @property
+    def has_images(self) -> bool:
+        """In its prompts. Tools and agents may bring more."""
+        return any(
+            each and each.with_images for member in self.members for each in (member.tasks, member.held_out)
+        )
+
     def check_against(self, chat: ChatFormat) -> None:
         for member in self.members:
             for tasks in filter(None, (member.tasks, member.held_out)):

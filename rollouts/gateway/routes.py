@@ -19,7 +19,7 @@ from rollouts.gateway.refusals import BadField, Refusal, Unauthorized
 from rollouts.gateway.responses import Responses
 from rollouts.images.content import is_image_part
 from rollouts.images.references import references_in
-from rollouts.policy import prompt_length
+from rollouts.policy import count_prompt_tokens
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_IMAGES = 256
@@ -72,7 +72,7 @@ async def _parsed(dialect: type[Dialect], request: web.Request, body: Fields, ac
 async def _count_tokens(request: web.Request) -> web.Response:
     dialect = await _parsed(AnthropicMessages, request, *await _admit(request))
     try:
-        tokens = prompt_length(dialect.access.policy, dialect.messages, dialect.tools)
+        tokens = await count_prompt_tokens(dialect.access.policy, dialect.messages, dialect.tools)
     except (ContextFull, TemplateRefusal) as error:
         raise refusal_for(error, dialect) from None
     return web.json_response({"input_tokens": tokens})

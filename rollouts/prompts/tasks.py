@@ -138,16 +138,19 @@ class Tasks:
 
     def check_against(self, chat: ChatFormat) -> None:
         """After `check`: tries the chat template on each order of roles, which decides what it refuses or drops."""
-        if self.with_images and not getattr(chat, "sees_images", False):
+        if self.with_images and not chat.sees_images:
             raise CoppiceError(
                 f"Task {self.with_images[0]} of dataset '{self.name}' has an image, and the model reads only text. "
                 "Choose a vision-language model."
             )
-        marker, end, examples = reply_marker(chat), question_end(chat), set(self._by_roles.values())
+        marker, end, examples = (
+            reply_marker(chat),
+            question_end(chat),
+            {*self._by_roles.values(), *self.with_images[:1]},
+        )
         for index in sorted(examples | self._with_markup):
             try:
-                messages = text_messages(self[index].messages, image="image")
-                check_not_templated(marker, end, messages)
+                check_not_templated(marker, end, text_messages(messages := self[index].messages))
                 if index in examples and any(each["role"] != "system" for each in messages):
                     check_shown(chat, messages, [])
             except CoppiceError as error:

@@ -13,7 +13,7 @@ LEFT_OUT = "[image left out]"
 
 
 def sees_images(policy: Policy | None) -> bool:
-    return policy is not None and getattr(sampler_of(policy).chat, "sees_images", False)
+    return policy is not None and sampler_of(policy).chat.sees_images
 
 
 def as_text(value: Any) -> str:

@@ -14,7 +14,7 @@ from rollouts.chat.history import Exchange
 from rollouts.chat.tool_calls import Tools
 from rollouts.collection.group_runner import Round
 from rollouts.engines.base import Sampling
-from rollouts.images.content import normalized_messages
+from rollouts.images.image import Image
 from rollouts.policy import Policy, Sampler
 from rollouts.remote.client import ChatClient
 from rollouts.remote.config import RemoteModel
@@ -65,6 +65,7 @@ class RemotePolicy(Policy):
         stop: Sequence[str] = (),
         deferred: Sequence[dict[str, Any]] = (),
     ) -> Exchange:
+        messages, _ = await self._admitted(messages)
         asked, offered, earlier = self._recognised(messages, tools, deferred)
         callable_tools = [*offered, *self._redact(list(deferred))]
         self._begun += 1
@@ -85,11 +86,14 @@ class RemotePolicy(Policy):
         self._history.add(exchange, list(deferred))
         return exchange
 
+    async def _prepare(self, images: list[Image]) -> None:
+        """The server has the processor."""
+
     def _recognised(
         self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], deferred: Sequence[dict[str, Any]]
     ) -> tuple[list[Message], Tools, Exchange | None]:
         """With the exchange that these messages continue, unless the agent has added to its reply."""
-        asked, offered = self._redact(normalized_messages(messages)), self._redact(list(tools))
+        asked, offered = self._redact(list(messages)), self._redact(list(tools))
         earlier = self._history.repeated_by(asked, offered, list(deferred))
         known = earlier.as_repeated_in(asked) if earlier else []
         continued = earlier if earlier and known[-1] is earlier.reply.message else None

@@ -5,6 +5,7 @@ from typing import Literal
 
 from rollouts.engines.vllm.serving import adapter_room, adapter_slots, dtype_of
 from rollouts.modeling.limits import (
+    IMAGE_CACHE_BYTES,
     INITIAL_SLOTS,
     LOGITS_PER_CHUNK,
     PACK_FROM_TOKENS,
@@ -14,6 +15,7 @@ from rollouts.modeling.limits import (
 )
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.memory.activations import Pass
+from trainer.memory.images import encoder_activations, encoder_working, expects_images
 from trainer.memory.shape import ModelShape
 
 GIB = 2**30
@@ -51,6 +53,8 @@ class Workload:
 
     prompt_tokens: int = 512
     evaluates: bool = True
+    image_tokens: int | None = None
+    """Among a prompt's. Unless known: all where the settings speak of images, and else none."""
 
 
 USUAL = Workload()
@@ -71,6 +75,11 @@ def lengths(config: RunConfig, model: ModelShape, work: Workload) -> tuple[int, 
     return min(work.prompt_tokens, trace - 1), trace
 
 
+def image_tokens(config: RunConfig | EvaluationConfig, model: ModelShape, work: Workload) -> int:
+    assumed = work.prompt_tokens * expects_images(config) if work.image_tokens is None else work.image_tokens
+    return assumed if model.encoder else 0
+
+
 def learner_needs(
     config: RunConfig,
     model: ModelShape,
@@ -85,6 +94,7 @@ def learner_needs(
     frozen, step = base_weights_on(config, device), _learners_pass(config, model, device, work)
     adapter = _adapter(config, model) // shards
     trained = adapter if config.lora else model.layer_parameters // shards + model.outer.count
+    trained += model.towers.count * (config.train_vision_encoder and not config.lora)
     recomputed = config.gradient_checkpointing
     kept = step.kept(recomputed=recomputed)
     # FSDP gathers trained matrices in bfloat16 already, and offloading takes their copies along.
@@ -101,8 +111,10 @@ def learner_needs(
         * sum(count * step.rounded_copies(each) for each, count in model.layers),
         "activations": 0 if config.offload_activations else kept,
     }
+    for_images, encoding = _images(config, step, work, learns=True)
+    needs |= for_images
     # These come while no activations are held, and so have their room too.
-    idle = [_check(step)]
+    idle = [_check(step), encoding]
     if teacher:
         teaching = Pass(teacher, device.kind, frozen, step.size, step.tokens, step.depth)
         idle += [teaching.working() + teaching.head_copy(), _check(teaching)]
@@ -122,10 +134,14 @@ def collector_needs(config: RunConfig, model: ModelShape, device: Device, work: 
     weights = {"weights": model.size(step.base_weights), "adapter": 4 * _adapter(config, model)}
     if device.kind == "cpu" and not config.lora:  # A GPU's are read into the host's memory.
         held["incoming weights"] = weights["weights"]
-    return _with_overhead(weights | held | {"working memory": max(sampling, _check(step))}, device)
+    for_images, encoding = _images(config, step, work, learns=False)
+    working = {"working memory": max(sampling, _check(step), encoding)}
+    return _with_overhead(weights | held | for_images | working, device)
 
 
-def server_needs(config: RunConfig | EvaluationConfig, model: ModelShape, device: Device) -> Needs:
+def server_needs(
+    config: RunConfig | EvaluationConfig, model: ModelShape, device: Device, work: Workload = USUAL
+) -> Needs:
     """The least that vLLM can work with, on each of its GPUs."""
     engine, on_gpu = config.engine, device.kind == "cuda"
     gpus, context = engine.vllm.tensor_parallel if on_gpu else 1, context_of(config, model)
@@ -147,6 +163,10 @@ def server_needs(config: RunConfig | EvaluationConfig, model: ModelShape, device
         "logits": 4 * SAMPLER_COPIES * engine.max_batch * model.vocabulary,
         "overhead": PROCESS_OVERHEAD[device.kind] + GRAPHS_AND_PREFILL,
     }
+    if model.encoder and (shown := image_tokens(config, model, work)):
+        needs["vision encoder"] = size * model.towers.count // gpus + encoder_working(
+            model.encoder, shown, size
+        )
     if isinstance(config, RunConfig) and config.lora:
         room = (adapter_room(config.lora.rank) or config.lora.rank) * adapter_slots(config.max_staleness + 1)
         needs["adapters"] = size * room * sum(map(sum, model.adapted(None)))
@@ -162,7 +182,28 @@ def context_of(config: RunConfig | EvaluationConfig, model: ModelShape) -> int:
 
 
 def _adapter(config: RunConfig, model: ModelShape) -> int:
-    return config.lora.rank * sum(map(sum, model.adapted(config.lora.target_modules))) if config.lora else 0
+    if not config.lora:
+        return 0
+    tower = model.encoder.adaptable_widths if model.encoder and config.train_vision_encoder else 0
+    return config.lora.rank * (sum(map(sum, model.adapted(config.lora.target_modules))) + tower)
+
+
+def _images(config: RunConfig, step: Pass, work: Workload, *, learns: bool) -> tuple[Needs, int]:
+    """What a process keeps for them, and what encoding holds besides. The cache is in the host's memory."""
+    model = step.model
+    if not model.encoder or not (shown := image_tokens(config, model, work)):
+        return {}, 0
+    groups = config.groups_per_step * (
+        config.max_staleness + 1 if config.train_vision_encoder else config.steps or 2**31
+    )
+    held = {
+        "image features": min(IMAGE_CACHE_BYTES, 4 * groups * shown * model.width) * (step.device == "cpu")
+    }
+    if learns and config.train_vision_encoder:
+        of_a_group = _tokens(model, 1, config.group_size, step.prompt, step.depth)
+        prompts = min(config.groups_per_step, -(-step.tokens // of_a_group))
+        held["vision encoder's activations"] = encoder_activations(model.encoder, prompts * shown, step.size)
+    return held, encoder_working(model.encoder, shown, step.size)
 
 
 def _tokens(model: ModelShape, prompts: int, rollouts: int, prompt: int, trace: int) -> int:

@@ -111,10 +111,11 @@ def plan_memory(
     is_alike = context_of(config, model) <= model.vllm_context and not (
         config.base_weights == "nf4" and config.lora
     )
+    is_alike &= not (config.lora and config.train_vision_encoder)
     is_alike &= not model.is_adapter or bool(config.lora and not config.lora.stack)
     is_offered = engine.kind == "auto" and on_gpu and device.has_vllm and is_alike
     if engine.needs_vllm_installed or is_offered:
-        alone, server = learner(), server_needs(config, model, device)
+        alone, server = learner(), server_needs(config, model, device, work)
         is_apart = is_separate or (on_gpu and engine.server_has_own_devices)
         split = split_memory(memory, {} if is_apart else alone, server, engine.vllm.memory_share)
         if is_apart:

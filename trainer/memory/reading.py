@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -26,8 +27,9 @@ from rollouts.modeling.attention import layer_window
 from rollouts.modeling.files import model_folder
 from rollouts.modeling.language_model import TREE_LAYERS
 from rollouts.modeling.narrow import is_matrix, takes_nf4
+from rollouts.modeling.processor import VISION_FAMILIES
 from trainer.config import RunConfig
-from trainer.memory.shape import Attention, Experts, Layer, ModelShape, Recurrence, Weights
+from trainer.memory.shape import Attention, Encoder, Experts, Layer, ModelShape, Recurrence, Weights
 from trainer.store.manifest import FILE as MANIFEST
 
 
@@ -82,6 +84,30 @@ def shape_of(config: Any) -> ModelShape:
         default_targets=lora_targets(module, config.model_type),
         takes_tree=body._can_set_attn_implementation() and kinds <= TREE_LAYERS and not is_mamba,
         is_eager=text._attn_implementation == "eager" or bool(getattr(text, "attn_logit_softcapping", None)),
+        encoder=_encoder(config, set(module.modules()) - language)
+        if config.model_type in VISION_FAMILIES
+        else None,
+    )
+
+
+def _encoder(config: Any, modules: set[nn.Module]) -> Encoder:
+    own = config.vision_config
+    blocks = max(
+        (each for each in modules if isinstance(each, nn.ModuleList)),
+        key=lambda each: sum(map(torch.numel, each.parameters())),
+    )
+    linear = [each for each in blocks[0].modules() if isinstance(each, nn.Linear)]
+    if pooled := getattr(config, "mm_tokens_per_image", None):
+        patches = (own.image_size // own.patch_size) ** 2 // pooled
+    else:
+        patches = (getattr(config, "scale_factor", None) or own.spatial_merge_size) ** 2
+    return Encoder(
+        layers=len(blocks),
+        width=min(each.in_features for each in linear),
+        inner_width=max(each.in_features for each in linear),
+        patch_values=3 * own.patch_size**2 * getattr(own, "temporal_patch_size", 1),
+        patches_per_token=patches,
+        adaptable_widths=sum(sum(each.weight.shape) for each in modules if isinstance(each, nn.Linear)),
     )
 
 

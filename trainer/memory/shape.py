@@ -81,6 +81,20 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Encoder:
+    """The vision encoder of a model that can be shown images."""
+
+    layers: int
+    width: int
+    inner_width: int
+    patch_values: int
+    """The pixel values of one patch."""
+    patches_per_token: int
+    adaptable_widths: int
+    """The inputs and outputs of all its linear layers."""
+
+
+@dataclass(frozen=True)
 class ModelShape:
     family: str
     width: int
@@ -93,7 +107,7 @@ class ModelShape:
     outer: Weights
     """Embeddings, the final norm and the output head."""
     towers: Weights
-    """For vision and audio. They are loaded, and get no gradients."""
+    """For vision and audio. They get gradients only under `train_vision_encoder`."""
     largest_tensor: int
     linear_parameters: int
     """In the language model's linear layers, with its head even if that is tied."""
@@ -105,6 +119,7 @@ class ModelShape:
     """Whether its own attention, which rows go through, keeps every score."""
     is_adapter: bool = False
     """Then vLLM serves only a run that trains this adapter further."""
+    encoder: Encoder | None = None
 
     @property
     def layer_parameters(self) -> int:

@@ -12,7 +12,7 @@ import torch
 from rollouts.engines.vllm.install import vllm_python
 from rollouts.modeling.device import device_kind, prefers_bfloat16
 from trainer.config import RunConfig
-from trainer.memory.needs import GIB, Device
+from trainer.memory.needs import GIB, USUAL, Device, Workload
 from trainer.memory.reading import fetch_shape, teacher_shape
 from trainer.memory.report import memory_report
 from trainer.preflight.report import Check, Problem, counted, judged
@@ -56,15 +56,15 @@ def memory_room(device: torch.device) -> int:
     return room
 
 
-def plan_here(config: RunConfig) -> dict[str, Any]:
+def plan_here(config: RunConfig, work: Workload = USUAL) -> dict[str, Any]:
     """The memory plan on this job's device. It downloads no weights."""
     model, teacher = fetch_shape(config.model), teacher_shape(config)
     if device_kind(config.device) == "cpu":
-        return memory_report(config, model, Device("cpu", memory_room(torch.device("cpu"))), teacher)
+        return memory_report(config, model, Device("cpu", memory_room(torch.device("cpu"))), teacher, work)
     card, count = torch.cuda.get_device_properties(0), torch.cuda.device_count()
     has_bfloat16 = prefers_bfloat16(torch.device("cuda"))
     gpu = Device("cuda", card.total_memory, card.name, count, bool(vllm_python()), has_bfloat16)
-    return memory_report(config, model, gpu, teacher)
+    return memory_report(config, model, gpu, teacher, work)
 
 
 def check_plan(config: RunConfig, plan: dict[str, Any]) -> Check:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollouts.crashes import COMMON_SHARE, MAX_CAUSES, crash_counts
+from rollouts.images.content import text_of
 from rollouts.types import Group, Rollout
 from trainer.algorithm.advantages import is_flat, spread
 from trainer.config import RunConfig
@@ -145,7 +146,7 @@ def _shown(group: Group, names: Sequence[str], config: RunConfig) -> dict[str, A
     return {
         "environment": names[group.environment],
         "task": group.task,
-        "prompt": excerpt(str(questions[-1]), SHOWN_REPLY) if questions else "",
+        "prompt": excerpt(text_of(questions[-1], image="[image]"), SHOWN_REPLY) if questions else "",
         "rewards": rewards,
         "reward_mean": mean(rewards),
         "reward_std": spread(rewards),

@@ -36,6 +36,7 @@ from trainer.config import RunConfig
 from trainer.jobs.assembly import load_chat
 from trainer.jobs.training import TrainingJob, open_training
 from trainer.loop import Training
+from trainer.memory.needs import Workload
 from trainer.metrics.summaries import peak_memory_mb
 from trainer.preflight.costs import (
     check_logprobs,
@@ -49,7 +50,7 @@ from trainer.preflight.costs import (
 from trainer.preflight.groups import check_environment, check_rewards
 from trainer.preflight.report import TITLES, Check, Problem, counted, failure, judged
 from trainer.preflight.short_run import STEPS, trial_of
-from trainer.preflight.template import check_template, dataset_prompts
+from trainer.preflight.template import check_template, dataset_prompts, image_tokens_in
 from trainer.preflight.tools import check_tools
 from trainer.sampling.collection import Colocated
 from trainer.store.memory import MemoryStore
@@ -220,9 +221,13 @@ class _Trial:
             if source.tasks:
                 await asyncio.to_thread(source.tasks.check)
                 source.tasks.check_against(chat)
-                prompts += await asyncio.to_thread(dataset_prompts, chat, source.tasks, [], redact)
+                prompts += await dataset_prompts(chat, source.tasks, [], redact)
         if prompts:
             await self._store.report(check_template(self._config, chat, context, prompts))
+        if shown := image_tokens_in(prompts):  # The plan's usual prompt may be shorter than one image.
+            work = Workload(max(map(len, prompts)), image_tokens=shown)
+            self._store.plan = await asyncio.to_thread(plan_here, self._config, work)
+            await self._store.report(check_plan(self._config, self._store.plan))
 
     async def _train(self, stack: AsyncExitStack) -> None:
         store, scratch = self._store, self._scratch
@@ -250,7 +255,7 @@ class _Trial:
             await store.notify(f"No group of '{names[position]}' was played, so its rewards were not tried.")
         episodes, prompts = [episode for provider in watched for episode in provider.episodes], []
         for member, provider, redact in zip(members, watched, self._redactors, strict=True):
-            prompts += dataset_prompts(sampler.chat, member.tasks, provider.opening_tools, redact)
+            prompts += await dataset_prompts(sampler.chat, member.tasks, provider.opening_tools, redact)
         context = sampler.engine.context_length
         found = [
             check_environment(store.groups, tasks, sum(held_out)),

@@ -1,7 +1,7 @@
 """Chooses what samples, and where."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +10,8 @@ import torch
 from rollouts.engines.vllm.install import HOW_TO_COMPILE, HOW_TO_INSTALL, has_c_compiler, vllm_python
 from rollouts.errors import CoppiceError
 from trainer.config import EvaluationConfig, RunConfig
-from trainer.memory.needs import Device, learner_needs, server_needs
+from trainer.memory.images import expects_images
+from trainer.memory.needs import USUAL, Device, Workload, learner_needs, server_needs
 from trainer.memory.plan import split_memory
 from trainer.memory.reading import read_shape, teacher_shape
 from trainer.sampling.vllm_limits import obstacles
@@ -26,6 +27,7 @@ class Choice:
     memory_share: float | None
     why: str | None
     """For the user, where `auto` would have liked vLLM and could not take it."""
+    takes_images: bool = False
 
 
 class _Obstacle(Exception):
@@ -33,21 +35,28 @@ class _Obstacle(Exception):
 
 
 def choose_engine(
-    config: RunConfig | EvaluationConfig, folder: Path, *, learner_gpus: int, adapter: Path | None = None
+    config: RunConfig | EvaluationConfig,
+    folder: Path,
+    *,
+    learner_gpus: int,
+    adapter: Path | None = None,
+    images: bool = False,
 ) -> Choice:
     """`learner_gpus` is how many of the visible GPUs, from the first on, a learner in this job uses.
 
-    `adapter` is one that is to be evaluated on the model in `folder`.
+    `adapter` is one that is to be evaluated on the model in `folder`. `images` says that prompts have some.
     """
     engine, gpus = config.engine, {} if config.device == "cpu" else visible_gpus()
     if engine.kind == "torch" or not (engine.needs_vllm or gpus):
         return Choice("torch", [], None, None)
+    images |= expects_images(config)
     try:
         if reason := next(
-            obstacles(config, folder, adapter, on_gpu=bool(gpus) and not engine.vllm.urls), None
+            obstacles(config, folder, adapter, on_gpu=bool(gpus) and not engine.vllm.urls, images=images),
+            None,
         ):
             raise _Obstacle(reason)
-        return _vllm(config, folder, gpus, learner_gpus)
+        return replace(_vllm(config, folder, gpus, learner_gpus, images), takes_images=images)
     except _Obstacle as obstacle:
         if engine.needs_vllm:
             raise CoppiceError(f"vLLM cannot be used, because {obstacle}") from None
@@ -62,9 +71,9 @@ def visible_gpus() -> dict[str, int]:
 
 
 def _vllm(
-    config: RunConfig | EvaluationConfig, folder: Path, gpus: dict[str, int], learner_gpus: int
+    config: RunConfig | EvaluationConfig, folder: Path, gpus: dict[str, int], learner_gpus: int, images: bool
 ) -> Choice:
-    engine = config.engine
+    engine, work = config.engine, Workload(image_tokens=USUAL.prompt_tokens if images else 0)
     if engine.vllm.urls:
         return Choice("vllm", [], None, None)
     if not (python := vllm_python()):
@@ -86,8 +95,8 @@ def _vllm(
     gpu = Device("cuda", min(gpus[name] for name in taken), has_bfloat16=has_bfloat16)
     share = engine.vllm.memory_share
     if isinstance(config, RunConfig) and first < learner_gpus:
-        learner = learner_needs(config, model, gpu, teacher_shape(config))
-    split = split_memory(gpu.memory_bytes, learner, server_needs(config, model, gpu), share)
+        learner = learner_needs(config, model, gpu, teacher_shape(config), work)
+    split = split_memory(gpu.memory_bytes, learner, server_needs(config, model, gpu, work), share)
     if not split.fits:
         where = "beside the learner" if learner else "on the GPU"
         given = f" with engine.vllm.memory_share at {share:g}" if share else ""

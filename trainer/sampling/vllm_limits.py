@@ -1,6 +1,7 @@
 """What vLLM cannot sample, or would sample from other weights or positions than the learner's."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from safetensors import safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from rollouts.engines.vllm.images import NO_BIDIRECTIONAL_ATTENTION
 from rollouts.engines.vllm.serving import LORA_RANKS, adapter_room
 from rollouts.engines.weights import CANARY_IDS
 from rollouts.modeling.adapters import (
@@ -25,6 +27,7 @@ from rollouts.modeling.architecture import (
     read_config,
     skeleton,
 )
+from rollouts.modeling.processor import VISION_FAMILIES
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.store.manifest import FILE as MANIFEST
 
@@ -33,6 +36,7 @@ BEYOND_PLAIN_LORA = (
     *("rank_pattern", "alpha_pattern", *UNSUPPORTED),
 )
 """Settings of peft. vLLM passes over most of them in silence, and an evaluation has no learner to compare with."""
+TOWER = re.compile(r"\.(visual|vision_model|vision_tower|connector|multi_modal_projector)\.")
 LOADED_ONCE = ("gpt_oss",)
 """Their loaders copy straight into parameters, which a reload has swapped for empty ones. The checksum still agrees."""
 
@@ -54,7 +58,12 @@ def adapted(
 
 
 def obstacles(
-    config: RunConfig | EvaluationConfig, folder: Path, adapter: Path | None, *, on_gpu: bool
+    config: RunConfig | EvaluationConfig,
+    folder: Path,
+    adapter: Path | None,
+    *,
+    on_gpu: bool,
+    images: bool = False,
 ) -> Iterator[str]:
     """Clauses that follow "because", each with its remedy. `adapter` is one that is to be evaluated."""
     if is_adapter(folder):
@@ -77,6 +86,13 @@ def obstacles(
     if run and run.lora and run.lora.target_modules:
         yield from _of_targets(run.lora.target_modules, folder, config.model)
     model = read_config(folder, config.model)
+    family = VISION_FAMILIES.get(model.model_type)
+    if images and family and family.is_bidirectional and not (on_gpu or config.engine.vllm.urls):
+        yield f"{NO_BIDIRECTIONAL_ATTENTION}."
+    if run and run.lora and run.train_vision_encoder:
+        yield "it is given no adapters for the vision encoder. Unset train_vision_encoder or lora."
+    elif adapter and family and _adapts_vision(adapter):
+        yield "it is given no adapters for the vision encoder, and this one has some. Evaluate a merged export."
     is_reloaded = not rank and (run or (folder / MANIFEST).exists())
     if is_reloaded and model.model_type in LOADED_ONCE:
         yield f"it keeps the old experts of a {model.model_type} model when it is given new weights. Use lora."
@@ -91,6 +107,13 @@ def obstacles(
             f"with a context above {limit} tokens it gives short rows LongRoPE's long frequencies, unlike the "
             f"learner. Set engine.context_length to {limit} or less."
         )
+
+
+def _adapts_vision(adapter: Path) -> bool:
+    if not (adapter / WEIGHTS_FILE).exists():
+        return False
+    with safe_open(adapter / WEIGHTS_FILE, "pt") as saved:
+        return any(TOWER.search(key) for key in saved.keys())  # noqa: SIM118
 
 
 def _of_saved_adapter(adapter: Path) -> Iterator[str]:

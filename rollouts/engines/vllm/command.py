@@ -1,5 +1,6 @@
 """The arguments and the environment of a server that the worker starts."""
 
+import json
 import os
 from pathlib import Path
 
@@ -36,8 +37,15 @@ def server_arguments(serving: Serving, port: int) -> list[str]:
         "load-format": "safetensors",
         "worker-extension-cls": EXTENSION,
     }
-    # A multimodal class would want its tokenizer to try out its towers. Other classes ignore the second.
-    switches = ["skip-tokenizer-init", "language-model-only", "disable-uvicorn-access-log"]
+    switches = ["disable-uvicorn-access-log"]
+    if serving.takes_images and serving.processor:
+        switches.append("enable-scale-out")
+        options["max-logprobs"] = serving.top_logprobs + 1
+        options["limit-mm-per-prompt"] = json.dumps({"video": 0})
+        if kwargs := serving.processor.kwargs:  # By these it sets room aside for the largest image.
+            options["mm-processor-kwargs"] = json.dumps(kwargs)
+    else:  # A multimodal class would want its tokenizer to try out its towers. Other classes ignore the second.
+        switches += ["skip-tokenizer-init", "language-model-only"]
     if is_trusted(serving.folder):
         switches.append("trust-remote-code")
     if not serving.gpus:

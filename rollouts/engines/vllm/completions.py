@@ -4,10 +4,10 @@ import itertools
 import math
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollouts.engines.base import Request
 from rollouts.engines.vllm.client import Client, ServerLost
@@ -42,25 +42,35 @@ def free_adapter_name(taken: Collection[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
+class Route(NamedTuple):
+    path: str
+    body: dict[str, Any]
+    read: Callable[[Any], dict[str, Any]] = dict
+    """Gives one of its choices the form that `/v1/completions` has."""
+
+
 async def complete(client: Client, request: Request, stamp: Stamp) -> Call:
-    body = call_body(request, stamp)
+    return await complete_by(Route("/v1/completions", call_body(request, stamp)), client, request, stamp)
+
+
+async def complete_by(route: Route, client: Client, request: Request, stamp: Stamp) -> Call:
     if request.stop_when:
-        choice = await _streamed_choice(client, request, body)
+        choice = await _streamed_choice(client, request, route)
     else:
-        choice = (await client.post_json("/v1/completions", body, None))["choices"][0]
+        choice = route.read((await client.post_json(route.path, route.body, None))["choices"][0])
     if choice["finish_reason"] not in ("stop", "length"):
         raise ServerLost(f"it ended the call with '{choice['finish_reason']}'")
     return read_call(choice, request, stamp)
 
 
-async def _streamed_choice(client: Client, request: Request, body: dict[str, Any]) -> dict[str, Any]:
+async def _streamed_choice(client: Client, request: Request, route: Route) -> dict[str, Any]:
     """The server has no tokenizer, and so cannot see a stop string. We watch its tokens, and hang up."""
     ids: list[int] = []
     logprobs: dict[str, list[Any]] = {"token_logprobs": [], "top_logprobs": []}
     whole = {"token_ids": ids, "logprobs": logprobs}
-    async with aclosing(client.post_for_events("/v1/completions", body | {"stream": True})) as chunks:
+    async with aclosing(client.post_for_events(route.path, route.body | {"stream": True})) as chunks:
         async for chunk in chunks:
-            for part in chunk["choices"]:
+            for part in map(route.read, chunk["choices"]):
                 for place, token in enumerate(part["token_ids"] or ()):
                     ids.append(token)
                     for name, values in logprobs.items():

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rollouts.engines.vllm.client import Client, Refused
+from rollouts.engines.vllm.client import ANSWER_SECONDS, Client, Refused
 from rollouts.engines.vllm.command import EXTENSION
+from rollouts.engines.vllm.images import PATH
 from rollouts.engines.vllm.serving import Serving, adapter_room, dtype_of
 from rollouts.errors import CoppiceError
 
@@ -46,7 +47,10 @@ async def inspect_server(client: Client, serving: Serving) -> Traits:
         cards = (await client.get_json("/v1/models"))["data"]
         info = await _server_info(client)
         config, base = info["vllm_config"], _base_card(cards, client, serving)
-        if missing := [flag for is_missing, flag in _needs(config, info["vllm_env"], serving) if is_missing]:
+        missing = [flag for is_missing, flag in _needs(config, info["vllm_env"], serving) if is_missing]
+        if serving.takes_images and not await _takes_processed_prompts(client):
+            missing.append("--enable-scale-out (for images)")
+        if missing:
             raise CoppiceError(f"{client.title} must be started with {', '.join(missing)}.")
         parallel = config["parallel_config"]
         return Traits(
@@ -68,6 +72,15 @@ async def inspect_server(client: Client, serving: Serving) -> Traits:
         if error.status == 401:
             raise CoppiceError(f"{client.title} must be started without --api-key.") from None
         raise
+
+
+async def _takes_processed_prompts(client: Client) -> bool:
+    """A server that has the route finds fault with an empty body, and any other with the route."""
+    try:
+        await client.post(PATH, {}, ANSWER_SECONDS)
+    except Refused as error:
+        return error.status not in (403, 404)
+    return True
 
 
 async def _server_info(client: Client) -> Any:
@@ -130,6 +143,12 @@ def _needs(config: dict[str, Any], variables: dict[str, Any], serving: Serving) 
         and parallel["worker_extension_cls"] != EXTENSION,
         f"--worker-extension-cls {EXTENSION}",
     )
+    if serving.takes_images:
+        images = model["multimodal_config"] or {}
+        yield bool(images.get("language_model_only")), "no --language-model-only"
+        yield images.get("mm_processor_cache_gb") == 0, "an --mm-processor-cache-gb above 0"
+        yield images.get("mm_processor_cache_type", "lru") != "lru", "--mm-processor-cache-type lru"
+        yield 0 <= model["max_logprobs"] <= serving.top_logprobs, f"--max-logprobs {serving.top_logprobs + 1}"
     if serving.lora_rank:
         lora, rank = config["lora_config"] or {}, adapter_room(serving.lora_rank) or serving.lora_rank
         yield not lora, "--enable-lora"

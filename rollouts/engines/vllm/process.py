@@ -30,10 +30,14 @@ class VllmProcess:
     def __init__(self, serving: Serving, python: Path, port: int, scratch: Path) -> None:
         self.url = f"http://127.0.0.1:{port}"
         self._python, self._scratch = python, scratch
-        self._arguments = server_arguments(serving, port)
+        self._port, self._arguments = port, server_arguments(serving, port)
         self._variables = server_variables(serving, python, scratch)
         self._process: ManagedProcess | None = None
         self._output = OutputTail()
+
+    def change(self, serving: Serving) -> None:
+        """For its next start."""
+        self._arguments = server_arguments(serving, self._port)
 
     def start(self) -> None:
         command, self._output = [str(self._python), *self._arguments], OutputTail(echo=True)

@@ -3,9 +3,13 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollouts.engines.config import EngineConfig
 from rollouts.engines.weights import CANARY_IDS
+
+if TYPE_CHECKING:
+    from rollouts.modeling.processor import ImageProcessor
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes in which vLLM sets room aside for an adapter."""
@@ -35,6 +39,10 @@ class Serving:
     """The last parts of the adapted layers' names. Without any, the server prepares all its layers."""
     long_rope_from: int | None = None
     """Under LongRoPE, the longest context with which vLLM gives the learner's positions."""
+    processor: "ImageProcessor | None" = None
+    """Of a vision-language model."""
+    takes_images: bool = False
+    """Whether the server loads its vision encoder. Without it, it is started anew when an image comes."""
 
     @property
     def server_context(self) -> int:

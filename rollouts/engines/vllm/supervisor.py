@@ -13,6 +13,7 @@ from dataclasses import replace
 from rollouts.engines.base import Request
 from rollouts.engines.vllm.client import Client, Refused, ServerLost
 from rollouts.engines.vllm.completions import Stamp, complete
+from rollouts.engines.vllm.images import NO_BIDIRECTIONAL_ATTENTION, ImageCalls
 from rollouts.engines.vllm.inspection import Traits, inspect_server, own_traits
 from rollouts.engines.vllm.load import ServerLoad
 from rollouts.engines.vllm.process import VllmProcess
@@ -51,12 +52,14 @@ class ServerSupervisor:
         self._updater: Updater | None = None
         self._losses: list[float] = []
         self._has_served = False
+        self._images: ImageCalls | None = None
+        self._needs_images = False
 
     @property
     def load(self) -> float | None:
         """The share of its limit that is in flight, or None if it takes no call now."""
-        share = len(self._calls) / self._load.limit
-        return share if self._stamp and share < 1 else None
+        share, is_fit = len(self._calls) / self._load.limit, self._images or not self._needs_images
+        return share if self._stamp and is_fit and share < 1 else None
 
     def want(self, weights: Weights) -> None:
         self._wanted = weights
@@ -66,10 +69,16 @@ class ServerSupervisor:
         """Raises `ServerLost` if the call is worth sending again. Closing the connection aborts it."""
         if (stamp := self._stamp) is None:
             raise ServerLost("it takes no calls now")
+        if request.images and not self._images:
+            self._needs_images = True
+            self._wake.set()
+            raise ServerLost("it is being made ready for images")
         try:
             async with asyncio.timeout(None) as deadline:  # `_shut` sets it, as `ServerLoad` sees a stall.
                 self._calls[deadline] = stamp
                 try:
+                    if request.images and self._images:
+                        return await self._images.complete(request, stamp)
                     return await complete(self._client, request, stamp)
                 finally:
                     self._calls.pop(deadline, None)
@@ -87,6 +96,7 @@ class ServerSupervisor:
             while True:
                 try:
                     await self._serve(await self._bring_up())
+                    await self._turn_to_images()
                 except ServerLost as loss:
                     await self._note_loss(loss)
         except Exception as error:
@@ -114,6 +124,10 @@ class ServerSupervisor:
             own_traits(self._serving) if self._process else await inspect_server(self._client, self._serving)
         )
         self.traits = traits
+        if self._serving.takes_images and (processor := self._serving.processor):
+            if processor.family.is_bidirectional and not traits.is_on_gpu:
+                raise CoppiceError(f"{self._client.title} cannot take images: {NO_BIDIRECTIONAL_ATTENTION}.")
+            self._images = ImageCalls(self._client, processor, traits.dtype)
         # An 8-bit cache rounds more coarsely than any arithmetic does.
         tolerance = 2 * ROUNDING["bfloat16"] if traits.has_rounded_cache else ROUNDING[traits.dtype]
         self._watch = self._watch or WeightCheck(self._client.title, tolerance)
@@ -142,9 +156,22 @@ class ServerSupervisor:
                     ) from None
             await asyncio.sleep(POLL_SECONDS)
 
+    async def _turn_to_images(self) -> None:
+        """A run on text never pays for the vision encoder, and nothing tells that a tool will return an image."""
+        if not self._serving.processor:
+            raise CoppiceError(f"{self._client.title} was sent an image, and its model reads only text.")
+        self._shut()
+        self._serving = replace(self._serving, takes_images=True)
+        if self._process:
+            self._process.change(self._serving)
+            await self._serving.notify(
+                "The first image has come, so vLLM is started again with its vision encoder."
+            )
+
     async def _serve(self, updater: Updater) -> None:
+        """Returns only for an image that the server cannot take yet."""
         await self._reinstall(updater)
-        while True:
+        while self._images or not self._needs_images:
             self._wake.clear()
             if self.held is not self._wanted:
                 await self._reinstall(updater)
@@ -209,4 +236,6 @@ class ServerSupervisor:
             self._calls.popitem()[0].reschedule(0)
         if self._updater:
             self._updater.close()
+        if self._images:
+            self._images.close()
         self._on_change()

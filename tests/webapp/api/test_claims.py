@@ -38,8 +38,9 @@ async def test_a_desk_shows_that_it_is_there_while_the_database_keeps_it_waiting
                 await asyncio.sleep(0.02)
 
 
-async def test_the_relay_takes_no_more_from_a_call_that_says_it_is_an_upload(settings):
-    settings.DATA_UPLOAD_MAX_MEMORY_SIZE, claim = 100, ClaimId(1, "a" * 12, "b" * 32)
+async def test_the_relay_takes_no_more_from_a_call_that_says_it_is_an_upload(monkeypatch):
+    monkeypatch.setattr(relay, "MAX_BODY_BYTES", 100)
+    claim = ClaimId(1, "a" * 12, "b" * 32)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(relay.relay), base_url="http://test") as http:
         path, key = f"{relay.base_path(claim)}/chat/completions", {"x-api-key": claim.key}
         response = await http.post(path, headers=key, files={"file": b"x" * 101})

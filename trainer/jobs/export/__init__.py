@@ -1,7 +1,7 @@
 """Writes a checkpoint as a folder that other programs load, once a fresh load of it has matched the checkpoint."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from trainer.jobs.export.base_files import write_config, write_text_files
 from trainer.jobs.export.lineage import Lineage, lineage_of
 from trainer.jobs.export.merged import write_merged
 from trainer.jobs.export.ollama import write_modelfile
+from trainer.jobs.export.processor import write_processor_kwargs
 from trainer.jobs.export.verify import Reference, check_tokenizer
 from trainer.learner.base_identity import check_base
 from trainer.store.integrity import check_whole
@@ -29,6 +30,8 @@ class Exported:
     """The largest difference from the checkpoint's logprobs, the cast to its dtype included."""
     rounding: Rounding | None = None
     """Of an adapter that was trained on a base in bfloat16 or NF4."""
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Those of the run that the processor's files could not take."""
 
 
 def export_checkpoint(
@@ -40,6 +43,7 @@ def export_checkpoint(
     chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     tool_call_format: str = "auto",
+    processor_kwargs: dict[str, Any] | None = None,
     report: Report = lambda _: None,
 ) -> Exported:
     """Makes `folder`, unless the export is wrong. The chat settings are the run's."""
@@ -50,6 +54,7 @@ def export_checkpoint(
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, torch.no_grad():
         (partial := Path(scratch) / "model").mkdir()
         write_text_files(lineage.base, partial, chat)
+        passed = write_processor_kwargs(lineage.base, partial, lineage.name, processor_kwargs or {})
         if merged:
             write_config(lineage.base, partial, dtype)
             write_modelfile(partial, chat)
@@ -62,4 +67,4 @@ def export_checkpoint(
         else:
             gap, rounding = write_adapter(lineage, partial, getattr(torch, dtype), reference)
         partial.rename(folder)
-    return Exported(lineage, auto_class(read_config(lineage.base)).__name__, gap, rounding)
+    return Exported(lineage, auto_class(read_config(lineage.base)).__name__, gap, rounding, passed)

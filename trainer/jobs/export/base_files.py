@@ -33,7 +33,7 @@ def write_text_files(base: Path, folder: Path, chat: ChatFormat) -> None:
 
 def write_config(base: Path, folder: Path, dtype: str) -> None:
     shutil.copyfile(base / "config.json", folder / "config.json")
-    with _edited(folder / "config.json") as config:
+    with edited(folder / "config.json") as config:
         if "dtype" not in config:
             config["torch_dtype"] = dtype
         for part in filter(None, [config, *map(config.get, read_config(base).sub_configs)]):
@@ -45,7 +45,7 @@ def declare_untied(base: Path, folder: Path) -> None:
     """An adapter may have parted the head from the embedding. Readers that go by the config would drop the head."""
     own = read_config(base)
     if any(getattr(each, "tie_word_embeddings", False) for each in (own, own.get_text_config())):
-        with _edited(folder / "config.json") as config:
+        with edited(folder / "config.json") as config:
             for part in filter(None, [config, config.get("text_config")]):
                 part["tie_word_embeddings"] = False
 
@@ -53,16 +53,16 @@ def declare_untied(base: Path, folder: Path) -> None:
 def _write_template(folder: Path, template: str) -> None:
     """New readers take the file. Old ones take the tokenizer's key, or their processor's."""
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    with _edited(folder / "tokenizer_config.json") as config:
+    with edited(folder / "tokenizer_config.json") as config:
         config["chat_template"] = template
     for file in [*folder.glob("chat_template.json"), *folder.glob("processor_config.json")]:
-        with _edited(file) as config:
+        with edited(file) as config:
             if "chat_template" in config:
                 config["chat_template"] = template
 
 
 def _write_stop_ids(base: Path, folder: Path, chat: ChatFormat) -> None:
-    with _edited(folder / "generation_config.json") as config:
+    with edited(folder / "generation_config.json") as config:
         if not config:  # Once there is this file, readers no longer look for these in config.json.
             text = read_config(base).get_text_config()
             config.update({key: getattr(text, key, None) for key in ("bos_token_id", "pad_token_id")})
@@ -73,7 +73,7 @@ def _write_stop_ids(base: Path, folder: Path, chat: ChatFormat) -> None:
 
 
 @contextmanager
-def _edited(file: Path) -> Iterator[dict[str, Any]]:
+def edited(file: Path) -> Iterator[dict[str, Any]]:
     """A file in which nothing changes stays as it is, byte for byte."""
     content = file.read_bytes() if file.exists() else b"{}"
     yield (fields := json.loads(content))
