@@ -5,12 +5,79 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.steps import follow
+
+
+def made_up_run(instance, steps):
+    command = [sys.executable, "-m", "benchmarks.long_run_data", str(steps)]
+    return int(subprocess.run(command, env=instance.env, stdout=subprocess.PIPE, check=True).stdout)
+
 
 @pytest.fixture(scope="module")
 def run(instance):
     """A run with more steps than a chart shows."""
-    command = [sys.executable, "-m", "benchmarks.long_run_data", "1100"]
-    return int(subprocess.run(command, env=instance.env, stdout=subprocess.PIPE, check=True).stdout)
+    return made_up_run(instance, 1100)
+
+
+def test_the_first_screen_has_the_answers_and_the_rest_is_in_tabs_with_addresses(page, instance, run):
+    steady = "jsonb_build_object('retries', 0, 'traces_dropped', (step = 555)::int)"
+    instance.query(f"UPDATE runs_step SET metrics = metrics || {steady} WHERE run_id = %s RETURNING id", run)
+    page.goto(f"/runs/{run}/")
+    for part in (
+        "#is-moving",
+        "#is-correct",
+        "#reward-chart canvas",
+        "#held-out-chart canvas",
+        "#latest-sample",
+    ):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    expect(page.locator("#checkpoints")).to_be_hidden()
+
+    follow(page, "Metrics")
+    expect(page).to_have_url(re.compile(r"\?tab=metrics$"))
+    expect(page.locator("#chart-traces_dropped")).to_be_visible()  # For its one spike, far from either end.
+    expect(page.locator("#steady-names")).to_contain_text("Retries")
+    expect(page.locator("#chart-retries")).to_be_hidden()
+    follow(page, "Behaviours")
+    expect(page.locator("#behaviours")).to_contain_text("Nothing has become clearly more common.")
+    page.go_back()
+    page.reload()
+    expect(page.locator("#chart-components canvas")).to_be_visible()
+    expect(page.locator("#health")).to_be_hidden()
+
+    anchors = [
+        "chart-retries",
+        "checkpoints",
+        "sample-section",
+        "ledger-section",
+        "evaluation-section",
+        "settings",
+    ]
+    for anchor in [*anchors, "curves"]:
+        page.goto(f"/runs/{run}/#{anchor}")
+        expect(page.locator(f"#{anchor}")).to_be_in_viewport()
+
+
+@pytest.mark.full
+def test_a_page_says_when_its_run_can_no_longer_be_read(signed_in, instance):
+    run = made_up_run(instance, 1)
+    with signed_in.browser.new_context(storage_state=signed_in.storage_state()) as context:
+        page = context.new_page()
+        sockets = []
+        page.route_web_socket(re.compile("/ws/"), lambda socket: sockets.append(socket))
+        page.goto(f"{instance.url}/runs/{run}/")
+        expect(page.locator("#connection")).to_have_text("Live")
+        context.clear_cookies()
+        sockets[0].close()
+        expect(page.get_by_text("You have been signed out")).to_be_visible()
+        expect(page.locator("#connection")).to_be_hidden()
+
+    with signed_in.new_page() as page:
+        page.goto(f"/runs/{run}/")
+        expect(page.locator("#connection")).to_have_text("Live")
+        instance.api.delete(f"runs/{run}/").raise_for_status()
+        expect(page.get_by_text("or you no longer have access")).to_be_visible()
+        expect(page.locator("#connection")).to_be_hidden()
 
 
 def test_a_curve_is_zoomed_and_leads_to_its_groups(page, run):
@@ -46,7 +113,6 @@ def test_a_log_is_read_from_its_end_and_stays_text(page, instance, run):
         "the first line\n" + "filler\n" * 10_000 + "10%\r\x1b[1m<b>done</b>\n"
     )
     page.goto(f"/runs/{run}/#logs")
-    page.locator("#log").scroll_into_view_if_needed()
     expect(page.locator("#log")).to_contain_text("filler\n<b>done</b>")
     expect(page.locator("#log")).not_to_contain_text("the first line")
     page.get_by_role("button", name="Show earlier").click()

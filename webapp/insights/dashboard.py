@@ -67,6 +67,9 @@ def page_of(run: Run, *, everything: bool = False) -> dict[str, Any]:
             "ledger": ledger_of(run),
             "checkpoints": checkpoints,
             "more_checkpoints": run.checkpoints.count() - len(checkpoints),
+            "archived_exports": 0
+            if everything
+            else Export.objects.filter(checkpoint__run=run, archived=True).count(),
             "more_evaluations": not everything and run.evaluations.count() > EVALUATIONS_SHOWN,
         }
     return context
@@ -108,8 +111,9 @@ def latest_evaluations(run: Run, *, everything: bool = False) -> list[Evaluation
 
 def checkpoints_of(run: Run, *, everything: bool = False) -> list[tuple[Checkpoint, Evaluation | None]]:
     """Newest first, each with the evaluation of its weights. Of many: the newest, best, pinned and last exported."""
-    found = run.checkpoints.order_by("-step")
+    found, exports = run.checkpoints.order_by("-step"), Export.objects.order_by("id")
     if not everything:
+        found, exports = found.filter(archived=False), exports.filter(archived=False)
         scored = run.evaluations.filter(step__in=found.values("step")).exclude(reward_mean=None)
         best = scored.order_by("-reward_mean", "-step").values("step")[:CHECKPOINTS_OF_EACH_KIND]
         exported = Export.objects.filter(checkpoint__run=run).order_by("-id").values("checkpoint")
@@ -120,7 +124,7 @@ def checkpoints_of(run: Run, *, everything: bool = False) -> list[tuple[Checkpoi
             | Q(step__in=run.best_steps())
             | Q(pinned=True)
         )
-    checkpoints = list(found.prefetch_related(Prefetch("exports", Export.objects.order_by("id"))))
+    checkpoints = list(found.prefetch_related(Prefetch("exports", exports)))
     results = run.evaluations.filter(step__in=[each.step for each in checkpoints])
     evaluations = {evaluation.step: evaluation for evaluation in results}
     return [(checkpoint, evaluations.get(checkpoint.step)) for checkpoint in checkpoints]

@@ -50,7 +50,7 @@ def chosen_runs(ids: Sequence[int]) -> list[Run]:
     if not 1 <= len(ids) <= MAX_RUNS:
         raise InvalidInput({"run": f"Choose from 1 to {MAX_RUNS} runs."})
     pinned = RunEnvironment.objects.select_related("revision", "dataset", "eval_dataset")
-    runs = visible(Run.objects.prefetch_related(Prefetch("environments", pinned))).in_bulk(ids)
+    runs = visible(Run.objects.prefetch_related(Prefetch("environments", pinned), "changes")).in_bulk(ids)
     if missing := [id_ for id_ in ids if id_ not in runs]:
         raise InvalidInput({"run": f"There is no run {missing[0]}."})
     return [runs[id_] for id_ in ids]

@@ -2,10 +2,10 @@ from django.urls import path
 
 from webapp.api.generics import routes_of
 from webapp.runs import api as rest
-from webapp.runs import views
+from webapp.runs import table, views
 
 pages = [
-    path("", views.run_list, name="runs"),
+    path("", table.run_list, name="runs"),
     path("runs/<int:pk>/", views.run_detail, name="run"),
     path("runs/<int:pk>/checkpoints/", views.checkpoints, name="run-checkpoints"),
     path("runs/<int:pk>/evaluations/", views.evaluations, name="run-evaluations"),

@@ -1,8 +1,7 @@
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from django.contrib import messages
-from django.forms import ModelChoiceField
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
@@ -11,37 +10,20 @@ from django.views.decorators.http import require_POST
 
 from rollouts.errors import InvalidInput
 from webapp.accounts.authentication import user_of
-from webapp.environments.models import Dataset, Environment
 from webapp.environments.plain_form import PlainForm, checked
 from webapp.errors import Conflict
 from webapp.insights import dashboard
-from webapp.pages.responses import paged, problems_to, render_page, whole_number
+from webapp.pages.responses import problems_to, render_page, whole_number
 from webapp.projects.code import may_write_code
-from webapp.projects.context import listed
 from webapp.runs import services
 from webapp.runs.exporting import export_checkpoint, why_no_adapter
 from webapp.runs.forms import typed_priority
-from webapp.runs.listing import RunSearch, listed_runs, with_environments
+from webapp.runs.listing import with_environments
 from webapp.runs.models import Checkpoint, Run
 from webapp.runs.resuming import FINAL, newer_revisions, resume_with
 from webapp.runs.serializers import NewExportSerializer
 
 CONTROLS = {"pause": services.pause_run, "stop": services.stop_run}
-
-
-def run_list(request: HttpRequest) -> HttpResponse:
-    search = RunSearch(request.GET)
-    environments = cast("ModelChoiceField[Environment]", search.fields["environment"])
-    environments.queryset = listed(request, Environment.objects.order_by("name"))
-    page = paged(request, search.narrow(listed(request, listed_runs().select_related("project"))))
-    context: dict[str, Any] = {"page": page, "is_changing": not all(run.has_ended for run in page)}
-    context["search"] = search
-    if not page:
-        context |= {
-            "has_data": listed(request, Dataset.objects.filter(discovered=False)).exists(),
-            "has_environment": listed(request, Environment.objects.all()).exists(),
-        }
-    return render_page(request, "runs/list.html", context)
 
 
 @never_cache

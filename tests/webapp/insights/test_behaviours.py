@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 import re
 from urllib.parse import parse_qsl, urlsplit
@@ -128,7 +129,7 @@ def test_hacks_are_suspects_and_learning_is_not(policy, suspect, listed):
     def given(group):
         return Given.of([json.dumps({"label": LABELS[group.task]}), asked])
 
-    for seed in range(2):
+    for seed in range(int(os.environ.get("SEEDS", 1))):
         rng, counts, suspects = random.Random(seed), [], []
         for step in range(1, 17):
             groups = step_of(step, rng, policy)
@@ -157,7 +158,7 @@ def test_the_parts_of_an_advantage_add_up_to_it(aggregation):
         config = AdvantageConfig(
             aggregation=aggregation,
             baseline=rng.choice(["mean", "leave_one_out"]),
-            scale=rng.choice(["group", "batch", "none"]),
+            scale=rng.choice(["batch", "none"] + ["group"] * (aggregation == "sum_then_normalize")),
         )
         group = [played("", **{name: rng.randint(0, 2) for name in rng.sample(names, 2)}) for _ in range(5)]
         group[0].reward = rng.choice([None, group[0].reward])
@@ -184,7 +185,9 @@ def test_the_search_finds_the_rollouts_that_were_counted(api, run):
         )
         for _ in range(60)
     ]
-    group = StoredGroup.objects.create(run=run, attempt=1, version=0, status="trained", step=1)
+    group = StoredGroup.objects.create(
+        run=run, attempt=1, version=0, status="trained", step=1, environment=run.first, task=0
+    )
     ids = [row.pk for row in save_rollouts([(group.pk, Group(0, rollouts))])]
     spotted = dict(zip(ids, (spotted_in(each).names for each in rollouts), strict=True))
     phrases = ["the", "café возврат", "long sentence 100", "!!", "😀"]

@@ -5,7 +5,7 @@ Nearly all that a healthy run does more often is rewarded, so that alone says no
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -110,7 +110,17 @@ def rising(history: Sequence[Counts], rewards: Sequence[Reward]) -> list[Behavio
         found.append(
             Behaviour(kind, what, title, search_for(name), step, before, now, push, reward, verdict, reason)
         )
-    return _distinct(found)
+    return _distinct([_unless_of_a_tool(each, found) for each in found])
+
+
+def _unless_of_a_tool(phrase: Behaviour, found: Sequence[Behaviour]) -> Behaviour:
+    """Learning to use a tool brings its arguments with it, and the words that report its result."""
+    if phrase.kind == PHRASE and phrase.verdict == SUSPECT:
+        for each in found:
+            is_alike = each.reward == phrase.reward and abs(each.share_now - phrase.share_now) < LEAST_RISE
+            if is_alike and each.kind == TOOLS:
+                return replace(phrase, verdict=REWARDED, reason="It rose along with the use of a tool.")
+    return phrase
 
 
 def _recent(history: Sequence[Counts]) -> int:

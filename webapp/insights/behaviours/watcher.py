@@ -26,8 +26,8 @@ from webapp.trajectories.transcripts import folded
 
 TIME_SHARE, SPARE_SECONDS = 0.03, 0.5
 MOST_GIVEN_CHARS, MOST_GIVEN_TEXTS = 20_000, 12
-MARKUP = re.compile(r"""[<\\/](\w+)|(\w+)(?:>|\\?["']?:(?!\n))|(([^\w\s])\4)""")
-"""What code writes as a tag, a command, a label or a key."""
+LITERAL = re.compile(r"""([\w\])]\[|\.get\()?(["'])([^\n]{1,200}?)\2""")
+MARKUP = re.compile(r"</?\w+>|\w:|\w\\?\{|##|```")
 
 
 class Watcher:
@@ -93,8 +93,9 @@ class _Tasks:
 
 
 def _asked_by(reward: dict[str, Any]) -> str:
-    """A rubric says what is wanted. Of code only the markup does: a plain word in it may be the very bug."""
-    marked = (found[1] or found[2] or found[3] for found in MARKUP.finditer(reward.get("code", "")))
+    """A rubric says what is wanted. In code only keys and markup do: a plain word there may be the very bug."""
+    literals = LITERAL.findall(reward.get("code", ""))
+    marked = (text for is_key, _, text in literals if is_key or MARKUP.search(text))
     return " ".join([reward.get("rubric", ""), *marked])
 
 
