@@ -48,7 +48,9 @@ async def run_evaluation(
                 await engine.load(weights)
 
         adapter = folder if weights.is_adapter else None
-        async with open_replica(config, base, store, first_load, adapter) as engine:
+        async with open_replica(
+            config, base, store, first_load, adapter, images=mixture.has_images
+        ) as engine:
             evaluator = Evaluator(config.eval, members, Sampler(engine, chat, Sampling()), config.seed)
             await store.set_phase("Evaluating")
             record = await evaluator.evaluate(step, store.set_phase)

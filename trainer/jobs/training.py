@@ -139,7 +139,7 @@ async def _colocated(
 ) -> Halves:
     config = job.config
     gpus = config.learner.processes if device_kind(config.device) == "cuda" else 0
-    choice = await choose(start.for_engine, start.base, store, learner_gpus=gpus)
+    choice = await choose(start.for_engine, start.base, store, learner_gpus=gpus, images=mixture.has_images)
     memory_limit = stack.enter_context(ExitStack())
     if choice.memory_share and not config.engine.server_has_own_devices:
         # torch never gives its cache back, and a server that is restarted must find its share free.

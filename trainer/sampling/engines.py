@@ -14,6 +14,7 @@ from rollouts.errors import CoppiceError
 from rollouts.modeling.architecture import context_length, long_rope_from, read_config
 from rollouts.modeling.device import device_kind, on_device
 from rollouts.modeling.language_model import LanguageModel
+from rollouts.modeling.loading import load_processor
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.learner.forking import start_of
 from trainer.learner.models import load_frozen
@@ -28,10 +29,16 @@ FirstLoad = Callable[[Replica], Awaitable[None]]
 
 
 async def choose(
-    config: Config, folder: Path, store: Reporter, *, learner_gpus: int = 0, adapter: Path | None = None
+    config: Config,
+    folder: Path,
+    store: Reporter,
+    *,
+    learner_gpus: int = 0,
+    adapter: Path | None = None,
+    images: bool = False,
 ) -> Choice:
     choice = await asyncio.to_thread(
-        choose_engine, config, folder, learner_gpus=learner_gpus, adapter=adapter
+        choose_engine, config, folder, learner_gpus=learner_gpus, adapter=adapter, images=images
     )
     if choice.why:
         await store.notify(choice.why)
@@ -40,13 +47,19 @@ async def choose(
 
 @asynccontextmanager
 async def open_replica(
-    config: Config, folder: Path, store: Reporter, first_load: FirstLoad, adapter: Path | None = None
+    config: Config,
+    folder: Path,
+    store: Reporter,
+    first_load: FirstLoad,
+    adapter: Path | None = None,
+    *,
+    images: bool = False,
 ) -> AsyncIterator[Replica]:
     """An engine with its own copy of the model in `folder`, for a job that has no learner."""
     if isinstance(config, RunConfig):
         start = await asyncio.to_thread(start_of, config, folder)
         config, folder = start.for_engine, start.base
-    choice = await choose(config, folder, store, adapter=adapter)
+    choice = await choose(config, folder, store, adapter=adapter, images=images)
     async with open_server(choice, config, folder, store, first_load, adapter) as engine:
         if engine is None:
             engine = await torch_replica(config, folder, store)
@@ -108,6 +121,8 @@ def _serving(choice: Choice, config: Config, folder: Path, store: Reporter, adap
         report=store.set_phase,
         lora_layers=layers,
         long_rope_from=long_rope_from(model),
+        processor=(processor := load_processor(folder, config.model, config.processor_kwargs)),
+        takes_images=choice.takes_images and processor is not None,
     )
 
 
