@@ -30,6 +30,7 @@ class Exported:
     """The largest difference from the checkpoint's logprobs, the cast to its dtype included."""
     rounding: Rounding | None = None
     """Of an adapter that was trained on a base in bfloat16 or NF4."""
+    takes_images: bool = False
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     """Those of the run that the processor's files could not take."""
 
@@ -66,5 +67,8 @@ def export_checkpoint(
             gap = write_merged(checkpoint, lineage, partial, getattr(torch, dtype), reference)
         else:
             gap, rounding = write_adapter(lineage, partial, getattr(torch, dtype), reference)
+        takes_images = chat.sees_images and any(partial.glob("*processor_config.json"))
         partial.rename(folder)
-    return Exported(lineage, auto_class(read_config(lineage.base)).__name__, gap, rounding, passed)
+    return Exported(
+        lineage, auto_class(read_config(lineage.base)).__name__, gap, rounding, takes_images, passed
+    )
