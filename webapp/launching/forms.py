@@ -40,7 +40,9 @@ class LaunchForm(SchemaForm):
     def __init__(self, typed: Mapping[str, Any], *, evaluates: bool, checkpoint: Checkpoint | None) -> None:
         self.evaluates, self.checkpoint = evaluates, checkpoint
         self.schema = EvaluationConfig if evaluates else RunConfig
-        environments = usable(Environment.objects.select_related("project").order_by("-id"))
+        offered = usable(Environment.objects.select_related("project").order_by("-id"))
+        chosen = {typed[name] for name in typed if name.rpartition(".")[2] == "environment"}
+        environments = [each for each in offered if not each.archived or str(each.pk) in chosen]
         self.environments = {str(environment.pk): environment for environment in environments}
         is_mixed = len({environment.project_id for environment in environments}) > 1
         options = [

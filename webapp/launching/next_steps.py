@@ -149,4 +149,5 @@ def _mending(run: Run, environment: int, place: str, name: str) -> Link:
 
 
 def _links(place: str) -> list[Link]:
-    return [Link("See the workers", reverse("pages:workers"))] if place == "workers" else []
+    labels = {"workers": "See the workers", "storage": "See what takes the space"}
+    return [Link(labels[place], reverse(f"pages:{place}"))] if place in labels else []

@@ -24,12 +24,8 @@ MAX_NAME_ENDING = 150
 
 
 def sweeps() -> QuerySet[Sweep]:
-    """Each with those of its members whose runs have not been deleted. One that has none left is gone."""
-    members = SweepMember.objects.filter(run__deleted_at=None)
-    shown = Prefetch(
-        "members", members.select_related("run").defer("run__config", "run__error", "run__notices")
-    )
-    return Sweep.objects.filter(pk__in=members.values("sweep")).prefetch_related(shown).order_by("-id")
+    members = SweepMember.objects.select_related("run").defer("run__config", "run__error", "run__notices")
+    return Sweep.objects.prefetch_related(Prefetch("members", members)).order_by("-id")
 
 
 def statuses_of(sweep: Sweep) -> dict[str, int]:

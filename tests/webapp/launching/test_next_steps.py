@@ -1,5 +1,6 @@
 """No failure lacks a next step, and no way through the launch form loses what was typed."""
 
+import json
 import re
 from collections import Counter
 
@@ -123,3 +124,13 @@ def test_a_file_without_an_environment_chooses_none(browser, routing):
     assert "names no environment" in page.text and fields_of(page)["environment"] == ""
     refused = browser.post("/runs/new/", fields_of(page))
     assert "Choose an environment." in refused.text and fields_of(refused)["environment"] == ""
+
+
+def test_the_api_references_examples_work_as_they_are(api, routing):
+    paths = api.get("schema/", {"format": "json"}).json()["paths"]
+    for route in ("runs/", "sweeps/", "preflights/"):
+        example = paths[f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"]["example"]
+        assert (
+            api.post(route, example).status_code == 201
+            and len(json.dumps(example, indent=2).split("\n")) < 30
+        )

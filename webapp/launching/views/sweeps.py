@@ -13,8 +13,9 @@ from webapp.launching.sweeps import statuses_of, stop_sweep, sweeps
 from webapp.pages.responses import paged, render_page
 from webapp.projects.context import listed
 from webapp.run_files.grids import SEED, label
-from webapp.runs.listing import listed_runs
+from webapp.runs.listing import with_environments
 from webapp.runs.models import Run
+from webapp.runs.table import table_of
 
 MAIN_CHARTS = (HELD_OUT, "reward_mean")
 COLOURS = 7
@@ -33,24 +34,25 @@ def sweep_list(request: HttpRequest) -> HttpResponse:
 def sweep(request: HttpRequest, pk: int) -> HttpResponse:
     found = get_object_or_404(sweeps(), pk=pk)
     statuses, variants = statuses_of(found), variants_of(found)
-    runs = list(listed_runs().filter(sweep_member__sweep=found).order_by("sweep_member__variant", "id"))
+    first = with_environments(found.runs).order_by("id").first()
     asked = [name for name in request.GET.getlist("metric") if name in METRICS]
     charts = {name: METRICS[name] for name in (*MAIN_CHARTS, *asked)}
     context = {
         "sweep": found,
         "statuses": statuses,
-        "is_changing": bool(statuses.keys() - ENDED),
+        "is_unended": bool(statuses.keys() - ENDED),
         "varied": [name for name in found.grid if name != SEED],
         "rows": [(each, [label(value) for value in each.settings.values()]) for each in variants],
         "best": _best(variants),
         "colours": COLOURS,
         "changed": found.runs.filter(changes__isnull=False).distinct().only("name"),
-        "runs": runs,
-        "trains": any(run.kind == Run.Kind.TRAINING for run in runs),
+        "first": first,
+        "trains": first and first.kind == Run.Kind.TRAINING,
         "asked": list(charts)[len(MAIN_CHARTS) :],
         "charts": charts,
         "more_charts": {name: metric for name, metric in METRICS.items() if name not in charts},
     }
+    context |= table_of(request, found.runs, [f"config.{name}" for name in found.grid if name != "model"])
     return render_page(request, "launching/sweep.html", context)
 
 
