@@ -7,6 +7,8 @@ from coppice import files
 from rollouts.chat import json_values, stop_strings
 from rollouts.engines.base import Sampling
 from rollouts.gateway import routes
+from rollouts.images import image
+from rollouts.modeling import limits
 from rollouts.prompts import template_host, templates
 from rollouts.sandbox import archives, building, codebase
 from trainer.config import RunConfig
@@ -21,7 +23,7 @@ from webapp.curation import saved_searches
 from webapp.execution import log_file
 from webapp.execution.kinds import hub_import
 from webapp.launching import run_files
-from webapp.run_files import run_file, secrets, yaml_file
+from webapp.run_files import grids, run_file, secrets, yaml_file
 from webapp.runs import consumers, feed
 from webapp.tables import images as table_images
 from webapp.tables import parquet_process, table, upload, workbook
@@ -52,7 +54,10 @@ def test_the_page_states_the_limits_of_the_code():
     assert stated() == {
         "A request's body": [settings.DATA_UPLOAD_MAX_MEMORY_SIZE],
         "An attempt's log": [log_file.MAX_CHARS >> 20],
-        "A request to the gateway": [routes.MAX_BODY_BYTES],
+        "A request to the gateway": [routes.MAX_BODY_BYTES, routes.MAX_IMAGES],
+        "An image": [image.MAX_IMAGE_BYTES, image.MAX_IMAGE_PIXELS],
+        "A sweep": [grids.MAX_RUNS, grids.MAX_SETTINGS],
+        "Encoded images kept in memory": [limits.IMAGE_CACHE_BYTES],
         "A claim's `info`; its `turn_rewards`": [claims.MAX_INFO_BYTES, claims.MAX_TURNS],
         "An external agent's model call": [relay.CALL_SECONDS],
         "Stop sequences of a request": [stop_strings.MAX_STOP_STRINGS, stop_strings.MAX_STOP_CHARACTERS],
