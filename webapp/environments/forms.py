@@ -10,7 +10,13 @@ from rollouts.schema import parse
 from webapp.accounts.models import User
 from webapp.environments.models import ConnectionTest, Dataset, Environment
 from webapp.environments.services import Draft, create_environment, revise_environment, start_connection_test
-from webapp.environments.starters import answer_column, starter_prompt, starter_reward, starters_for
+from webapp.environments.starters import (
+    answer_column,
+    starter_images,
+    starter_prompt,
+    starter_reward,
+    starters_for,
+)
 from webapp.pages.responses import whole_number
 from webapp.pages.schema_forms import Input, Node, Option, Repeated, SchemaForm, Section, flatten, rows
 from webapp.projects.choice import ProjectChoice
@@ -68,9 +74,11 @@ class SecretFields:
 class EnvironmentForm(SchemaForm):
     def __init__(self, typed: Mapping[str, Any], environment: Environment | None) -> None:
         self.environment = environment
-        # A run's discovered tasks would crowd the list, so they are offered only once they are chosen.
+        # Archived datasets and runs' discovered tasks would crowd the list, so only those chosen are in it.
         chosen_ids = [whole_number(typed.get(field)) or 0 for field in ("dataset", "eval_dataset")]
-        offered = Dataset.objects.filter(Q(discovered=False) | Q(pk__in=chosen_ids)).order_by("-id")
+        offered = Dataset.objects.filter(Q(discovered=False, archived=False) | Q(pk__in=chosen_ids)).order_by(
+            "-id"
+        )
         offered = offered.filter(project=environment.project_id) if environment else usable(offered)
         self.datasets = {str(dataset.pk): dataset for dataset in offered}
         self.project = ProjectChoice(typed.get("project", ""), blank="The dataset's")
@@ -115,6 +123,7 @@ class EnvironmentForm(SchemaForm):
                 "columns": dataset.columns,
                 "heldOut": str(dataset.held_out_id or ""),
                 "prompt": starter_prompt(dataset),
+                "images": starter_images(dataset),
                 "answer": answer_column(dataset),
                 "answerInCode": f"[{answer_column(dataset)!r}]",
             }
@@ -176,7 +185,7 @@ def as_typed(environment: Environment) -> dict[str, str]:
 def first_draft(dataset_id: str | None, user: User) -> dict[str, str]:
     """A new environment that already fits the dataset: the one asked for, or else the newest."""
     offered = usable(Dataset.objects.all())
-    newest = offered.filter(discovered=False).order_by("-id")
+    newest = offered.filter(discovered=False, archived=False).order_by("-id")
     dataset = offered.filter(pk=whole_number(dataset_id) or 0).first() or newest.first()
     if dataset is None:
         return {}
@@ -184,6 +193,7 @@ def first_draft(dataset_id: str | None, user: User) -> dict[str, str]:
         "dataset": str(dataset.pk),
         "eval_dataset": str(dataset.held_out_id or ""),
         "prompt.user": starter_prompt(dataset),
+        "prompt.images": starter_images(dataset),
     }
     if may_write_code(user):
         draft |= {"rewards.0.kind": "python", "rewards.0.code": starter_reward(dataset)}

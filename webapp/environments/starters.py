@@ -90,8 +90,18 @@ factory = Guesses()
 """
 
 
+def _text_columns(dataset: Dataset) -> list[str]:
+    return [name for name in dataset.columns if name not in dataset.image_columns]
+
+
+def starter_images(dataset: Dataset) -> str:
+    """One on each line. A conversation that holds images places them itself."""
+    has_own = any(name.lower() in PROMPT_COLUMNS for name in dataset.image_columns)
+    return "" if has_own else "\n".join(dataset.image_columns)
+
+
 def answer_column(dataset: Dataset | None) -> str:
-    columns = dataset.columns if dataset and dataset.columns else ["answer"]
+    columns = (dataset and _text_columns(dataset)) or ["answer"]
     return str(next((name for name in columns if name.lower() in ANSWER_COLUMNS), columns[-1]))
 
 
@@ -101,7 +111,9 @@ def starter_prompt(dataset: Dataset) -> str:
         return ""
     answer = answer_column(dataset)
     words = {
-        name: _words(name) for name in dataset.columns if name != answer and not IDENTIFIER.fullmatch(name)
+        name: _words(name)
+        for name in _text_columns(dataset)
+        if name != answer and not IDENTIFIER.fullmatch(name)
     }
     texts = [
         name for name in words if words[name][-1] not in ABOUT_WORDS and words[name][-1] not in ANSWER_COLUMNS
@@ -109,6 +121,8 @@ def starter_prompt(dataset: Dataset) -> str:
     asking = [name for name in texts if name.lower() in USUAL_NAMES]
     asking = asking or [name for name in texts if words[name][-1] in ASKING_WORDS]
     shown = [name for name in texts if not asking or name in asking or name.lower() in CONTEXT_NAMES]
+    if dataset.image_columns and not shown:
+        return "What does this image show?"
     inserts = {
         name: "{{ " + (name if name.isidentifier() else f"row[{name!r}]") + " }}"
         for name in shown or list(words)[:1] or dataset.columns[:1]

@@ -12,6 +12,7 @@ from webapp.accounts.models import Project
 from webapp.api.filters import WholeNumber
 from webapp.api.generics import ListWithin
 from webapp.api.serializers import Body, name_field
+from webapp.housekeeping.api import Deletes
 from webapp.projects import services
 from webapp.projects.api_base import Records
 from webapp.projects.code import may_write_code
@@ -63,7 +64,7 @@ class AuditEntrySerializer(serializers.ModelSerializer[AuditEntry]):
         ]
 
 
-class Projects(mixins.ListModelMixin, Records):
+class Projects(mixins.ListModelMixin, Deletes, Records):
     """The projects that you are in. Every record belongs to one."""
 
     queryset = Project.objects.all()

@@ -22,7 +22,6 @@ EDITABLE = (
     "tags",
     "notes",
     "archived",
-    "archived_at",
     "current",
     "url",
     "events",

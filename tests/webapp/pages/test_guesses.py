@@ -1,7 +1,7 @@
 import pytest
 
 from webapp.environments.models import Dataset
-from webapp.environments.starters import starter_prompt
+from webapp.environments.starters import answer_column, starter_images, starter_prompt
 
 
 @pytest.mark.parametrize(
@@ -18,3 +18,10 @@ from webapp.environments.starters import starter_prompt
 )
 def test_a_new_environment_asks_the_likeliest_columns(columns, prompt):
     assert starter_prompt(Dataset(columns=columns.split(","))) == prompt
+
+
+def test_images_are_shown_and_are_neither_text_nor_the_answer():
+    dataset = Dataset(columns=["id", "breed", "photo"], image_columns=["photo"])
+    assert (starter_images(dataset), answer_column(dataset)) == ("photo", "breed")
+    assert "{{" not in starter_prompt(dataset)
+    assert starter_images(Dataset(columns=["messages"], image_columns=["messages"])) == ""

@@ -1,13 +1,18 @@
+import re
+
 import pytest
 from django.test import Client
+from typer.testing import CliRunner
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+import coppice
 from tests.support.records import make_run
 from tests.webapp.projects.conftest import clients_of, person
 from webapp.accounts.models import Project, User
 from webapp.accounts.services import create_sign_in_path
 from webapp.api import revocation
+from webapp.cli import app
 from webapp.projects.models import AuditEntry
 from webapp.projects.services import default_project
 
@@ -99,3 +104,17 @@ def test_the_default_project_keeps_its_name_in_the_admin(administrator):
     administrator.page.post(f"/admin/accounts/project/{other.pk}/change/", {"name": "main"})
     assert sorted(Project.objects.values_list("name", flat=True)) == ["default", "main"]
     assert AuditEntry.objects.get().detail == "Name: from 'other' to 'main'."
+
+
+def test_the_command_line_and_the_client_deactivate(server, administrator):
+    ada, token = person("ada"), administrator.bearer["Authorization"].split()[1]
+
+    def command(*arguments):
+        variables = {"COPPICE_URL": f"http://{server}", "COPPICE_TOKEN": token}
+        return CliRunner().invoke(app, ["users", *arguments], env=variables, catch_exceptions=False)
+
+    assert command("deactivate", "ada").exit_code == 0 and ada.api.get("runs/").status_code == 401
+    assert re.search(r"ada +deactivated", command("list").stdout)
+    assert all("There is no user" in command("deactivate", name).stderr for name in ("", "eve"))
+    with coppice.Client(f"http://{server}", token) as client:
+        assert client.reactivate_user("ada")["is_active"] and ada.api.get("runs/").status_code == 200

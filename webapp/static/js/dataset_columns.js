@@ -1,7 +1,7 @@
 // Shows the columns of each chosen dataset, and makes what was guessed from a dataset follow the choice of another.
 import { element } from "./dom.js";
 
-const NONE = { columns: [], heldOut: "", prompt: "", answer: "answer", answerInCode: "['answer']" };
+const NONE = { columns: [], heldOut: "", prompt: "", images: "", answer: "answer", answerInCode: "['answer']" };
 const datasets = JSON.parse(document.getElementById("dataset-columns").textContent);
 const training = document.getElementById("dataset");
 const heldOut = document.getElementById("eval_dataset");
@@ -31,9 +31,11 @@ function renameAnswer(root, after) {
 }
 
 function guessAgain(after) {
-  const prompt = document.getElementById("prompt.user");
+  for (const [id, guess] of [["prompt.user", "prompt"], ["prompt.images", "images"]]) {
+    const field = document.getElementById(id);
+    if (field.value === before[guess]) refill(field, after[guess]);
+  }
   const reward = document.getElementById("python-rewards.0.code");
-  if (prompt.value === before.prompt) refill(prompt, after.prompt);
   // A form that came back with errors has typed work for its defaults.
   const isStarter = reward?.matches(":enabled") && reward.value === reward.defaultValue && !training.form.querySelector(".problems");
   if (after === NONE && isStarter) reward.closest("[data-item]").remove();
