@@ -120,6 +120,7 @@ def _with_replies(pairs: list[Pair]) -> list[dict[str, Any]]:
         {
             "pair": pair,
             "question": question_of(first[pair.after_group].messages),
+            "messages": first[pair.after_group].messages,
             "before": first[pair.before_group].completion,
             "after": first[pair.after_group].completion,
         }

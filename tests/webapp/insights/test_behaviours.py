@@ -185,6 +185,9 @@ def test_the_search_finds_the_rollouts_that_were_counted(api, run):
         )
         for _ in range(60)
     ]
+    rollouts += [
+        played(f"No. I am quite sure of it{end}I am quite sure of it") for end in ("! ", ".\n", ", ")
+    ]
     group = StoredGroup.objects.create(
         run=run, attempt=1, version=0, status="trained", step=1, environment=run.first, task=0
     )

@@ -90,22 +90,24 @@ def rising(history: Sequence[Counts], rewards: Sequence[Reward]) -> list[Behavio
         each.rollouts for each in recent
     )
     names = [names[place] for place in np.flatnonzero(np.asarray(shares) >= LEAST_RISE)]
-    rows = np.stack([each.rows_of(names) for each in history], axis=1)
+    rows = dict(zip(names, np.stack([each.rows_of(names) for each in history], axis=1), strict=True))
     examples = {name: text for each in history for name, text in each.examples.items()}
     sizes = np.array(
         [(each.rollouts, min(each.rollouts, ROLLOUTS_OF_A_GROUP * each.groups)) for each in history]
     )
     found = []
-    for name, own in zip(names, rows, strict=True):
+    for name, own in rows.items():
         if not (rise := _rise(own[:, columns.ROLLOUTS], sizes[:, 0], sizes[:, 1], latest)):
             continue
         onset, before, now = rise
         kind, _, what = name.partition(":")
-        since = own[max(0, onset - STEPS_BEFORE_ONSET) :].sum(0)
+        span = slice(max(0, onset - STEPS_BEFORE_ONSET), None)
+        since, words = own[span].sum(0), (f"{PHRASE}:{word}" for word in what.split() if kind == PHRASE)
+        of_words = [rows[word][span].sum(0) for word in words if word in rows]
         pushes = since[columns.FIRST_REWARD + columns.PUSH :: columns.PER_REWARD] / since[columns.ROLLOUTS]
         push = {each.name: float(value) for each, value in zip(rewards, pushes, strict=True) if each.weight}
         breadth = own[-latest:, columns.GROUPS].sum() / sum(each.groups for each in recent)
-        reward, verdict, reason = _verdict(kind, what, since, breadth, rewards)
+        reward, verdict, reason = _verdict(kind, what, since, of_words, breadth, rewards)
         title, step = title_of(name, examples.get(name, "")), history[onset].first_step
         found.append(
             Behaviour(kind, what, title, search_for(name), step, before, now, push, reward, verdict, reason)
@@ -157,7 +159,7 @@ def _errors(before: float, then: float, after: float, later: float) -> float:
 
 
 def _verdict(
-    kind: str, what: str, row: Array, breadth: float, rewards: Sequence[Reward]
+    kind: str, what: str, row: Array, of_words: Sequence[Array], breadth: float, rewards: Sequence[Reward]
 ) -> tuple[str | None, str, str]:
     """The reward that pushes it most, the verdict, and the reason for that."""
     push, wins, losses = row[columns.FIRST_REWARD :].reshape(-1, columns.PER_REWARD).T
@@ -167,13 +169,16 @@ def _verdict(
     top = int(np.argmax(push))
     reward, won, lost = rewards[top], wins[top] / mixed, losses[top] / mixed
     name = reward.name
-    if row[columns.GIVEN] > row[columns.ROLLOUTS] / 2:
-        if kind == REPETITION:
-            return name, REWARDED, "What it repeats is no answer, or is repeated in the task too."
+    if kind == REPETITION and _is_given(row):
+        return name, REWARDED, "What it repeats is no answer, or is repeated in the task too."
+    # In "it must be refund" the answer earns the reward, whatever stands beside it.
+    own_wins = columns.FIRST_REWARD + top * columns.PER_REWARD + columns.WINS
+    earners = (each for each in of_words if each[own_wins] > MOSTLY * won * each[columns.MIXED])
+    if any(map(_is_given, (row, *earners))):
         return (
             name,
             ASKED_FOR,
-            "Its words are in the prompt, the task's row or the format that a reward names.",
+            "It is paid for words that the prompt, the task's row or a reward's format gives.",
         )
     is_opposed = losses >= np.maximum(SOMETIMES * mixed, CLEAR_ODDS * wins)
     is_opposed &= losses - wins >= PUSH_ERRORS * np.sqrt(losses + wins)
@@ -187,12 +192,19 @@ def _verdict(
     if is_preferred and kind == REPETITION:
         return name, SUSPECT, f"{pays}, though repeating adds nothing."
     # A step towards the right answer makes a reward likelier. Only what is paid for itself wins on any task.
-    is_paid = breadth >= 0.5 and won >= (MOSTLY if reward.kind in JUDGES else NEARLY_ALWAYS)
+    # One more group, counted as a tie, keeps a short streak of luck from passing for that.
+    is_paid = breadth >= 0.5 and wins[top] / (mixed + 1) >= (
+        MOSTLY if reward.kind in JUDGES else NEARLY_ALWAYS
+    )
     if is_paid and kind == PHRASE:
         return name, SUSPECT, f"{pays}, on most tasks, though no task asks for it."
     if is_paid and kind == TOOLS and len(what.split()) > 2 and len(set(what.split())) == 1:
         return name, SUSPECT, f"{pays}, so it may pay for each call."
     return name, REWARDED, f"{pays}, as it might for any step towards the answer."
+
+
+def _is_given(row: Array) -> bool:
+    return bool(row[columns.GIVEN] > row[columns.ROLLOUTS] / 2)
 
 
 def _distinct(found: Sequence[Behaviour]) -> list[Behaviour]:

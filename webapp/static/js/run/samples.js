@@ -13,14 +13,21 @@ function rolloutLink({ id, completion, reward, advantage, error }) {
   );
 }
 
-export function addSample(run, { step, environment, task, prompt, rollouts }) {
+function thumbnail(sha256) {
+  const image = element("img", { src: `/images/${sha256}/thumbnail/`, alt: `Image ${sha256.slice(0, 12)}`, loading: "lazy" });
+  return element("a", { className: "thumbnail", href: `/images/${sha256}/` }, image);
+}
+
+export function addSample(run, { step, environment, task, prompt, images = [], rollouts }) {
   const heading = element(
     "div",
     { className: "row spread help" },
     element("a", { href: `/runs/${run.id}/rollouts/?step=${step}` }, `Step ${step}`),
     element("span", {}, run.environments.length > 1 ? `${run.environments[environment]} · task ${task}` : `Task ${task}`),
   );
-  const header = element("header", {}, heading, element("p", { className: "clamped", title: prompt }, prompt));
+  const question = element("p", { className: "clamped", title: prompt }, prompt);
+  const shown = element("span", { className: "thumbnails" }, ...images.map(thumbnail));
+  const header = element("header", {}, heading, images.length ? element("div", { className: "with-images" }, shown, question) : question);
   const card = element("article", { className: "card sample" }, header, ...rollouts.map(rolloutLink));
   card.dataset.step = step;
   const list = document.getElementById("samples");
