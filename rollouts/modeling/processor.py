@@ -149,6 +149,6 @@ class ImageProcessor:
         try:
             return for_images.from_pretrained(self._folder, trust_remote_code=is_trusted(self._folder))
         except Exception as error:
-            raise CoppiceError(
+            raise TemplateRefusal(
                 f"The image processor of model '{self._name}' could not be loaded.\n\n{explained(error)}"
             ) from None

@@ -24,7 +24,7 @@ from rollouts.policy import Policy, Sampler, exchanges_of, recorded_rollout
 from rollouts.types import Call, Outcome
 from tests.support.families import load_plain
 from tests.support.models import CHATML
-from tests.support.ranks import DDP, FSDP, alone, assert_same_step, configured, together
+from tests.support.ranks import DDP, FSDP, alone, assert_same_step, configured, save, together
 from tests.support.vision import (
     VISION,
     noise_image,
@@ -258,6 +258,21 @@ async def test_the_reference_shares_features_and_a_teacher_has_its_own(folders):
     assert metrics["logprob_gap"] < 1e-4 and metrics["kl"] < 1e-3 < metrics["loss"]
     assert [model.vision.encoded for model in learner.models.all] == [3, 3, 3]
     assert learner.models.frozen_copy.vision is learner.models.policy.vision
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl"])
+async def test_an_adapted_encoder_on_narrow_weights_comes_back_from_its_checkpoint(folders, family, tmp_path):
+    folder, settings = folders(family), {"lora": {"rank": 2}, "train_vision_encoder": True}
+    learner = learner_of(folder, base_weights="nf4", precision="bfloat16", **settings)
+    samples = [Sample(call, 0, 0.0, 1.0) for _, call in await calls_of(sampler_of(learner, folder))]
+    sampled = -sum(sum(each.call.logprobs) for each in samples)
+    assert (await learner.compute_gradients(samples))["loss"] == pytest.approx(sampled, rel=2e-3)
+    await learner.update(0.05)
+    trained = (await learner.compute_gradients(samples))["loss"]
+    fork = learner_of(await save(learner, tmp_path / "saved"), precision="bfloat16", **settings)
+    assert fork.models.parent_adapter and trained != pytest.approx(sampled, rel=0.02)
+    assert (await fork.compute_gradients(samples))["loss"] == pytest.approx(trained, rel=1e-5)
 
 
 @pytest.mark.full
