@@ -40,7 +40,7 @@ RESULTS = {
 def make_dataset(user, rows=30):
     lines = (json.dumps({"text": f"question {index}", "label": "yes"}) for index in range(rows))
     file = io.BytesIO("\n".join(lines).encode())
-    dataset = create_dataset(name="questions", file=file, filename="questions.jsonl", user=user)
+    dataset = create_dataset(name="questions", file=file, filename="questions.jsonl", reuse=False, user=user)
     Task.objects.filter(dataset=dataset, index=0).update(data={"text": AWKWARD, "label": "yes", "items": 7})
     return dataset
 

@@ -169,7 +169,7 @@ def browser(client, owner):
 def stored(owner):
     def store(rows, name="tasks"):
         file = io.BytesIO("\n".join(map(json.dumps, rows)).encode())
-        return create_dataset(name=name, file=file, filename="tasks.jsonl", user=owner)
+        return create_dataset(name=name, file=file, filename="tasks.jsonl", reuse=False, user=owner)
 
     return store
 
