@@ -1,10 +1,11 @@
 """Frees the rows and files of deleted records, a few at a time.
 
 A record's mark is all the state that there is, and the record goes last. So whichever process comes next finishes
-what one that died has left. The web server and every worker try, and all of them have the same home.
+what one that died has left. The web server and every worker try, and they share the folders of runs.
 """
 
 import logging
+import re
 import shutil
 import stat
 import threading
@@ -26,7 +27,7 @@ from webapp.environments.models import Dataset, Environment, FileArchive, Revisi
 from webapp.housekeeping.graph import Family, children
 from webapp.housekeeping.kinds import KINDS, title_of
 from webapp.images.store import free_unused_images
-from webapp.jobs.models import ACTIVE, Job, Status, job_models
+from webapp.jobs.models import ACTIVE, Job, ShortJob, Status, job_models
 from webapp.jobs.transactions import bounded_transaction
 from webapp.runs.models import Checkpoint, Run
 from webapp.trajectories.models import RunVocabulary, Vocabulary
@@ -57,7 +58,8 @@ def start() -> None:
             connection.close()
             _purging.release()
 
-    if any(pending(model).exists() for model in KINDS.values()) and _purging.acquire(blocking=False):
+    is_due = any(pending(model).exists() for model in KINDS.values()) or any(_strays())
+    if is_due and _purging.acquire(blocking=False):
         threading.Thread(target=work, name="purge", daemon=True).start()
 
 
@@ -66,6 +68,28 @@ def purge() -> None:
     with suppress(Busy):
         while sum(_tried(each) for model in KINDS.values() for each in pending(model).order_by("-pk")):
             pass
+    for folder in _strays():
+        with suppress(OSError):
+            remove(folder)
+
+
+def _strays() -> Iterator[Path]:
+    """Logs and cached interpreters whose record another machine has purged. A worker may keep these to itself.
+
+    Never a run's folder: after an older database has been restored, that is all there is of a newer run.
+    """
+    lesser: list[Any] = [each for each in job_models() if issubclass(each, ShortJob) or each.logs_kept]
+    parents = {model: model(pk=0).folder.parent for model in lesser} | {Project: _interpreters()}
+    for model, parent in parents.items():
+        if found := {
+            int(each.name): each for each in parent.glob("*") if re.fullmatch("[0-9]{1,18}", each.name)
+        }:
+            known = set(model._base_manager.filter(pk__in=found).values_list("pk", flat=True))
+            yield from (folder for pk, folder in found.items() if pk not in known)
+
+
+def _interpreters() -> Path:
+    return Path(settings.COPPICE_HOME, "interpreters")
 
 
 def _tried(record: Any) -> bool:
@@ -175,7 +199,7 @@ def _remove_files(record: Model) -> None:
     elif isinstance(record, Checkpoint) and record.path != record.run.folder:
         remove(record.path)
     elif isinstance(record, Project):
-        remove(Path(settings.COPPICE_HOME, "interpreters", str(record.pk)))
+        remove(_interpreters() / str(record.pk))
 
 
 def remove(folder: Path) -> None:
