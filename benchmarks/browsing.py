@@ -21,10 +21,11 @@ import psutil
 from playwright.sync_api import sync_playwright
 
 from benchmarks import browsing_rows as rows
+from benchmarks.browsing_load import MARKER
 from tests.support.instance import Instance
 from webapp.local.services import discard_data
 
-PAGE_MS, CURVE_MS, FRAMES = 300, 2000, 120
+PAGE_MS, CURVE_MS, FRAMES, DELETION_SECONDS = 300, 2000, 120, 900
 SEARCHES: dict[str, dict[str, Any]] = {
     "common term": {"text": rows.COMMON},
     "rare term": {"text": rows.RARE},
@@ -34,6 +35,16 @@ SEARCHES: dict[str, dict[str, Any]] = {
     "rare pattern": {"pattern": "zug(zwang|spitze)"},
     "rare tool": {"tool": "shell"},
     "reward and stop reason": {"reward_max": 0.1, "stop_reason": "length"},
+}
+TABLES: dict[str, dict[str, Any]] = {
+    "by best held-out reward": {"sort": "-best"},
+    "by a setting": {"sort": "optimizer.learning_rate", "column": "optimizer.learning_rate"},
+    "by a metric, with three filters and four columns": {
+        "sort": "-entropy",
+        "tag": "even",
+        "where": ["best > 0.85", "seed = 1"],
+        "column": ["entropy", "seed", "optimizer.learning_rate", "eval.tasks"],
+    },
 }
 REPEATED_WORD = {"pattern": r"\b(\w+) \1 \1\b"}
 # Moves the pointer over a chart in each frame, as a person does who reads it.
@@ -54,6 +65,10 @@ def requests_of(instance: Any, run: rows.RunShape) -> Iterator[tuple[str, str, i
     rollout = instance.get(f"runs/{run.id}/rollouts/", step=middle)["results"][0]
     pages = {
         "Runs": "/",
+        **{f"Runs: {name}": f"/?{urlencode(asked, doseq=True)}" for name, asked in TABLES.items()},
+        "REST: 100 runs": "/api/v1/runs/",
+        "Storage": "/storage/",
+        "What deleting the run would take": f"/records/delete/?run={run.id}",
         "Run": page,
         "A step's groups": f"{page}rollouts/?step={middle}",
         "Group": f"/groups/{rollout['group']}/",
@@ -140,6 +155,30 @@ def time_export(client: httpx.Client, instance: Any, run: rows.RunShape) -> None
     )
 
 
+def time_deletion(client: httpx.Client, instance: Any, run: rows.RunShape) -> None:
+    """Another run's pages are asked for without a pause, for as long as the large one is being freed."""
+    other = f"/runs/{run.id + 1}/"
+    paths = {"Runs": "/?sort=-best", "another run": other, "its search": f"{other}search/?text={rows.COMMON}"}
+    paths["all rollouts, by REST"] = "/api/v1/rollouts/"
+    times: dict[str, list[float]] = {name: [] for name in paths}
+    count = f"SELECT count(*) FROM trajectories_rollout WHERE run_id = {run.id}"
+    (instance.home / MARKER).write_text("")  # A kept home must be filled again.
+    rollouts, began = instance.query(count)[0][0], time.perf_counter()
+    instance.api.delete(f"runs/{run.id}/").raise_for_status()
+    report(f"Deleting the run of {rollouts:,} rollouts", [1000 * (time.perf_counter() - began)], PAGE_MS)
+    while not times["Runs"] or instance.query(f"SELECT 1 FROM runs_run WHERE id = {run.id}"):
+        if time.perf_counter() - began > DELETION_SECONDS:
+            raise SystemExit(f"The run was not freed within {DELETION_SECONDS} s.")
+        for name, path in paths.items():
+            asked = time.perf_counter()
+            client.get(path).raise_for_status()
+            times[name].append(1000 * (time.perf_counter() - asked))
+    took = time.perf_counter() - began
+    for name, each in times.items():
+        report(f"Meanwhile: {name}", each, PAGE_MS, f", {len(each)} times, at worst {max(each):,.0f}")
+    print(f"\nFreeing it took {took:.0f} s, and left {instance.query(count)[0][0]} of its rollouts.")
+
+
 @contextmanager
 def loaded_instance(kept: Path | None, rollouts: int) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as folder:
@@ -161,19 +200,30 @@ def main() -> None:
     parser.add_argument("--rollouts", type=int, default=1_000_000, help="A tenth of them are in one run.")
     parser.add_argument("--home", type=Path, help="Keeps the rollouts here, for the next time.")
     parser.add_argument("--repeats", type=int, default=20, help="Of each page, after one that is not timed.")
+    parser.add_argument("--only", default="", help="Only the requests whose names begin so, such as Runs.")
+    parser.add_argument(
+        "--no-deletion", action="store_true", help="Deleting, which is last, spoils a kept home."
+    )
     options = parser.parse_args()
     run = next(shape for shape in rows.run_shapes(options.rollouts) if shape.is_large)
+    runs = len(rows.run_shapes(options.rollouts))
     with (
         loaded_instance(options.home, options.rollouts) as instance,
         httpx.Client(base_url=instance.url, timeout=60, trust_env=False) as client,
     ):
         client.get(instance.sign_in_url)
-        print(f"{platform.machine()}, {psutil.cpu_count()} cores, {options.rollouts:,} rollouts\n")
+        print(
+            f"{platform.machine()}, {psutil.cpu_count()} cores, {options.rollouts:,} rollouts in {runs:,} runs\n"
+        )
         print("| Request | Median, ms | 95th percentile, ms | Goal, ms |\n|---|--:|--:|--:|")
         for name, path, goal in requests_of(instance, run):
-            time_request(client, name, path, goal, options.repeats)
-        time_chart(client, instance.url, run)
-        time_export(client, instance, run)
+            if name.startswith(options.only):
+                time_request(client, name, path, goal, options.repeats)
+        if not options.only:
+            time_chart(client, instance.url, run)
+            time_export(client, instance, run)
+        if not options.no_deletion:
+            time_deletion(client, instance, run)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from django.db import connection, transaction
+from django.forms import model_to_dict
 
 from benchmarks import browsing_rows as rows
 from trainer.metrics.names import STEP_METRICS
@@ -37,7 +38,14 @@ def prepare(home: Path, rollouts: int) -> None:
         set_up_django(home, services)
         _set_large_tables_aside()
         migrate()
-        wanted = json.dumps({"rollouts": rollouts, "schema": _schema_of_large_tables()})
+        wanted = json.dumps(
+            {
+                "rollouts": rollouts,
+                "runs": len(rows.run_shapes(rollouts)),
+                "schema": _schema_of_large_tables(),
+            }
+        )
+        keys = _foreign_keys()
         _make_runs(rollouts)
         if marker.read_text() == wanted:
             _bring_large_tables_back()
@@ -46,6 +54,10 @@ def prepare(home: Path, rollouts: int) -> None:
             _sql("DROP SCHEMA IF EXISTS kept CASCADE")
             _load(rollouts)
             marker.write_text(wanted)
+        for table, name, definition in (
+            keys - _foreign_keys()
+        ):  # Deleting checks them, so it is timed with them.
+            _sql(f"ALTER TABLE {table} ADD CONSTRAINT {name} {definition} NOT VALID")
         for table in LARGE:  # So that runs can be launched in a kept home.
             if not table.endswith("transcript"):
                 _sql(f"SELECT setval(pg_get_serial_sequence('{table}', 'id'), max(id)) FROM {table}")
@@ -85,6 +97,16 @@ def _indexes() -> list[tuple[Any, ...]]:
     )
 
 
+def _foreign_keys() -> set[tuple[Any, ...]]:
+    definition = "replace(pg_get_constraintdef(oid), ' NOT VALID', '')"
+    return set(
+        _sql(
+            f"SELECT conrelid::regclass::text, conname, {definition} FROM pg_constraint "
+            "WHERE contype = 'f' AND connamespace = 'public'::regnamespace"
+        )
+    )
+
+
 def _schema_of_large_tables() -> list[tuple[Any, ...]]:
     return _indexes() + _sql(
         "SELECT table_name, column_name, data_type FROM information_schema.columns "
@@ -94,10 +116,9 @@ def _schema_of_large_tables() -> list[tuple[Any, ...]]:
 
 
 def _load(rollouts: int) -> None:
-    """Without foreign keys, which reading never checks, and with the indexes built afterwards."""
+    """The foreign keys and the indexes come afterwards."""
     began, indexes = time.monotonic(), _indexes()
-    keys = "SELECT conrelid::regclass::text, conname FROM pg_constraint WHERE contype = 'f'"
-    for table, name in _sql(keys):
+    for table, name, _ in _foreign_keys():
         if table in LARGE:
             _sql(f"ALTER TABLE {table} DROP CONSTRAINT {name}")
     for name, _ in indexes:
@@ -124,7 +145,7 @@ def _make_runs(rollouts: int) -> None:
     from webapp.accounts.services import instance_owner
     from webapp.environments.services import Draft, create_dataset, create_environment
     from webapp.runs.mixing import MixEntry
-    from webapp.runs.models import Evaluation, Run, Step
+    from webapp.runs.models import Evaluation, Run, RunEnvironment, Step
     from webapp.runs.services import launch_training
 
     owner, chance = instance_owner(), random.Random(2)
@@ -136,30 +157,61 @@ def _make_runs(rollouts: int) -> None:
     }
     draft = Draft(name="explaining", dataset=dataset, eval_dataset=dataset, spec=spec)
     mix = [MixEntry(create_environment(draft, user=owner))]
-    for shape in rows.run_shapes(rollouts):
-        sizes = {
-            "steps": shape.steps,
-            "groups_per_step": shape.groups_per_step,
-            "group_size": shape.group_size,
-        }
-        run = launch_training(name=f"run {shape.id}", mix=mix, config={"model": "m", **sizes}, user=owner)
-        Run.objects.filter(pk=run.pk).update(status="succeeded", attempt=1, step=shape.steps, phase="")
-        steps = (
-            Step(run=run, attempt=1, step=step, metrics=_metrics(step, shape, chance))
-            for step in range(1, shape.steps + 1)
+    first = launch_training(name="run", mix=mix, config={"model": "m"}, user=owner)
+    shapes = rows.run_shapes(rollouts)
+    runs = [_run(first, shape) for shape in shapes]
+    Run.objects.bulk_update(runs[:1], ["name", "config", "status", "attempt", "step", "total_steps", "phase"])
+    Run.objects.bulk_create(runs[1:], 500)
+    pinned = model_to_dict(first.first, ["position", "name", "weight"])
+    pinned |= {"revision": first.first.revision, "dataset": dataset, "eval_dataset": dataset}
+    RunEnvironment.objects.bulk_create(RunEnvironment(run=run, **pinned) for run in runs[1:])
+    steps = (
+        Step(run_id=shape.id, attempt=1, step=step, metrics=_metrics(step, shape, chance))
+        for shape in shapes
+        for step in range(1, shape.steps + 1)
+    )
+    Step.objects.bulk_create(steps, 1000)
+    evaluations = (
+        Evaluation(
+            run_id=shape.id,
+            attempt=1,
+            step=step,
+            tasks=rows.HELD_OUT_TASKS,
+            reward_mean=0.3 + 0.5 * step / shape.steps + 0.2 * chance.random(),
         )
-        Step.objects.bulk_create(steps, 1000)
-        for step in rows.evaluated_steps(shape):
-            reward = 0.4 + 0.5 * step / shape.steps
-            Evaluation.objects.create(
-                run=run, attempt=1, step=step, tasks=rows.HELD_OUT_TASKS, reward_mean=reward
-            )
+        for shape in sorted(shapes, key=lambda shape: not shape.is_large)
+        for step in rows.evaluated_steps(shape) or range(0, shape.steps + 1, 2)
+    )
+    Evaluation.objects.bulk_create(evaluations, 1000)
+
+
+def _run(first: Any, shape: rows.RunShape) -> Any:
+    """A copy of the first, which is much quicker than a launch."""
+    config = first.config | {
+        name: getattr(shape, name) for name in ("steps", "groups_per_step", "group_size")
+    }
+    config |= {
+        "seed": shape.id % 3,
+        "optimizer": config["optimizer"] | {"learning_rate": (1 + shape.id % 7) / 1e5},
+    }
+    return type(first)(
+        pk=first.pk if shape.id == 1 else None,
+        project=first.project,
+        created_by=first.created_by,
+        name=f"run {shape.id}",
+        config=config,
+        tags=["even"] if shape.id % 2 == 0 else [],
+        status="succeeded",
+        attempt=1,
+        step=shape.steps,
+        total_steps=shape.steps,
+    )
 
 
 def _metrics(step: int, shape: rows.RunShape, chance: random.Random) -> dict[str, Any]:
-    """The large run has every metric."""
+    """The large run has every metric, as has the last step of the others, which the table of runs reads."""
     metrics: dict[str, Any] = {}
-    for name, metric in STEP_METRICS.items() if shape.is_large else ():
+    for name, metric in STEP_METRICS.items() if shape.is_large or step == shape.steps else ():
         value = 0.2 + 0.1 * math.sin(step / 500) + 0.05 * chance.random()
         metrics[name] = {"quality": value} if metric.series else value
     reward = 0.4 + 0.5 * step / shape.steps + 0.1 * chance.random()

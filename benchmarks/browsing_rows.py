@@ -31,15 +31,15 @@ class RunShape:
 
 
 def run_shapes(rollouts: int) -> list[RunShape]:
-    """A tenth is in one long run, which lies amid the others."""
-    others = max(1, round(0.9 * rollouts / 10_000))
+    """A tenth is in one long run, which lies amid the others. There is a run for each thousand rollouts."""
+    others = max(1, rollouts // 1000 - 1)
     large = RunShape(others // 2 + 1, max(10, rollouts // 100), 1, 10, is_large=True)
     steps = max(1, round(0.9 * rollouts / others / 40))
     return [large if id_ == large.id else RunShape(id_, steps, 5, 8) for id_ in range(1, others + 2)]
 
 
 def evaluated_steps(shape: RunShape) -> list[int]:
-    """Only the large run has evaluations. Their ids count from 1."""
+    """Only the large run's evaluations have rollouts. Their ids count from 1."""
     return [shape.steps * at // (EVALUATIONS - 1) for at in range(EVALUATIONS)] if shape.is_large else []
 
 

@@ -50,11 +50,19 @@ class Client(BaseClient):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def upload(self, data: Any, name: str | None = None) -> Dataset:
-        """Stores a dataset: a file's path, dicts, a pandas, polars or Arrow table, or a `datasets.Dataset`."""
+    def upload(
+        self, data: Any, name: str | None = None, *, images: str | os.PathLike[str] | None = None
+    ) -> Dataset:
+        """Stores a dataset: a path, dicts, a pandas, polars or Arrow table, or a `datasets.Dataset`.
+
+        A path may be a folder or a zip archive of a table and its images. Otherwise `images` is a folder or a zip
+        archive of the image files that the rows name. The same data is stored once, unless it gets a new `name`.
+        """
         with tempfile.TemporaryDirectory() as scratch:
             path = tables.as_file(data, "data", Path(scratch))
-            return Dataset(tables.upload(self._connection, path, name or path.stem, self.project))
+            beside = images is not None and Path(images).expanduser()
+            title = name or (path.resolve().name if path.is_dir() else path.stem)
+            return Dataset(tables.upload(self._connection, path, title, self.project, beside, reuse=not name))
 
     def create_environment(self, name: str, **settings: Any) -> Environment:
         """Takes an environment's settings, and uploads what they refer to.
