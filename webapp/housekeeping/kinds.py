@@ -57,7 +57,7 @@ def page_of(record: Model) -> str:
     """Where it is shown."""
     if isinstance(record, Export | Checkpoint):
         run_id = (record.checkpoint if isinstance(record, Export) else record).run_id
-        return reverse("pages:run", args=[run_id]) + "#checkpoints"
+        return reverse("pages:run", args=[run_id]) + "?tab=checkpoints"
     return reverse(f"pages:{kind_of(record)}", args=[record.pk])
 
 

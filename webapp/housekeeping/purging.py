@@ -51,15 +51,19 @@ def start() -> None:
 
     def work() -> None:
         try:
-            purge()
+            for folder in strays:
+                with suppress(OSError):
+                    remove(folder)
+            if is_due:
+                purge()
         except Exception:
             logger.exception("Deleted records could not be purged")
         finally:
             connection.close()
             _purging.release()
 
-    is_due = any(pending(model).exists() for model in KINDS.values()) or any(_strays())
-    if is_due and _purging.acquire(blocking=False):
+    is_due, strays = any(pending(model).exists() for model in KINDS.values()), list(_strays())
+    if (is_due or strays) and _purging.acquire(blocking=False):
         threading.Thread(target=work, name="purge", daemon=True).start()
 
 
@@ -68,9 +72,6 @@ def purge() -> None:
     with suppress(Busy):
         while sum(_tried(each) for model in KINDS.values() for each in pending(model).order_by("-pk")):
             pass
-    for folder in _strays():
-        with suppress(OSError):
-            remove(folder)
 
 
 def _strays() -> Iterator[Path]:

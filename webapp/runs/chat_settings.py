@@ -5,7 +5,7 @@ from typing import Any
 from webapp.runs.code import checkpoint_at
 from webapp.runs.models import Checkpoint
 
-CHAT_SETTINGS = ("chat_template", "chat_template_kwargs", "tool_call_format")
+CHAT_SETTINGS = ("chat_template", "chat_template_kwargs", "tool_call_format", "processor_kwargs")
 
 
 def chat_settings_of(checkpoint: Checkpoint) -> dict[str, Any]:

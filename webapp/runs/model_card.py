@@ -16,7 +16,10 @@ def model_card(export: Export, exported: Exported) -> str:
     base = exported.lineage
     is_adapter = export.format == Export.Format.ADAPTER
     header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
-    header |= {"pipeline_tag": "text-generation", "tags": ["coppice", run.config["loss"]["name"]]}
+    header |= {
+        "pipeline_tag": "image-text-to-text" if exported.takes_images else "text-generation",
+        "tags": ["coppice", run.config["loss"]["name"]],
+    }
     if base.revision:
         header["base_model"] = base.name
     evaluations = run.evaluations.filter(step__in=[0, checkpoint.step]).order_by("step")
@@ -51,6 +54,11 @@ def model_card(export: Export, exported: Exported) -> str:
 def _loading(export: Export, exported: Exported) -> str:
     base, auto_class = exported.lineage, exported.auto_class
     imports, tokenizer = [auto_class, "AutoTokenizer"], "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
+    if exported.takes_images:
+        imports.append("AutoProcessor")
+        tokenizer += "processor = AutoProcessor.from_pretrained(folder)\n"
+    if exported.processor_kwargs:
+        tokenizer += f"# As it was trained, call the processor with **{exported.processor_kwargs!r}\n"
     if export.format == Export.Format.MERGED:
         model = f'model = {auto_class}.from_pretrained(folder, dtype="{export.dtype}")\n'
         return f"from transformers import {', '.join(imports)}\n\n{model}{tokenizer}"

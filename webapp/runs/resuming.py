@@ -28,7 +28,7 @@ def resume_with(
     run: Run, *, user: User, config: Any = None, revisions: Sequence[int | None] | None = None
 ) -> Run:
     """`config` is merged into its settings. `revisions` has a number for each environment, or None for the newest."""
-    run = Run.objects.select_for_update().get(pk=run.pk)
+    run = services.locked(run)
     if run.status in ACTIVE or (config in (None, {}) and revisions is None):
         return services.resume_run(run)
     before = run.parsed_config()

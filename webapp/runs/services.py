@@ -198,8 +198,14 @@ def _asked(run: Run, status: Status) -> Run:
     return _changed(run, requested=status, error="" if run.requested == Status.QUEUED else run.error)
 
 
+def locked(run: Run) -> Run:
+    if not (found := Run.objects.select_for_update().filter(pk=run.pk).first()):
+        raise Conflict("This run has just been deleted.")
+    return found
+
+
 def _locked(run: Run, done: str, *allowed: Status) -> Run:
-    run = Run.objects.select_for_update().get(pk=run.pk)
+    run = locked(run)
     if run.status not in allowed:
         raise Conflict(f"A run whose status is '{run.status}' cannot be {done}.")
     return run

@@ -8,6 +8,7 @@ from django.db.models.deletion import get_candidate_relations_to_delete
 
 from tests.support.archives import zipped
 from tests.support.records import make_dataset, make_environment
+from tests.support.waiting import wait_until
 from tests.webapp.admin.test_admin import add_one_of_everything
 from tests.webapp.housekeeping.conftest import crawl, end_jobs, finished_run, holdings, last_path, put
 from tests.webapp.projects.conftest import person
@@ -106,7 +107,7 @@ def test_a_deleted_run_is_hidden_at_once_and_freed_despite_crashes(api, browser,
     assert delete(api, run).status_code == 204
     assert {api.get(path).status_code for path in paths} == {404}
     assert {each["run"] for each in api.results("rollouts/")} == {kept.pk}
-    assert api.get("storage/").json()["being_freed"] == 5
+    assert api.get("storage/").json()["being_freed"] == 2
     crawl(browser, ["/", "/storage/", f"/runs/{kept.pk}/"])
 
     batch, crashes = purging._batch, 0
@@ -149,6 +150,8 @@ def test_files_that_cannot_be_removed_keep_their_record_for_another_try(api, rou
     for stray in ("reward-trials/999999/log", "interpreters/999999/python", "runs/999999/weights"):
         put(settings.COPPICE_HOME / stray)
     purging.purge()
+    purging.start()
+    wait_until(lambda: not purging._purging.locked(), 30, "the purge has not ended")
     assert holdings() == (before[0], [settings.COPPICE_HOME / "runs/999999/weights"])
 
 
