@@ -49,8 +49,9 @@ class Builder:
             return self._choice(schema, common)
         if "properties" in schema:
             section = self._section(schema, common)
-            # A section whose defaults are all null says the same whether it is there or not.
-            if nullable and any(each.get("default", 0) is not None for each in schema["properties"].values()):
+            # A section whose defaults are all null or empty says the same whether it is there or not.
+            defaults = (each.get("default", 0) for each in schema["properties"].values())
+            if nullable and any(each not in (None, []) for each in defaults):
                 section.switched_on = bool(self.typed.get(name))
                 section.help = self.definitions[schema["title"]].get("description") or section.help
             return section
