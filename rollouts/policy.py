@@ -202,6 +202,24 @@ def sampler_of(policy: Policy) -> Sampler:
     return policy._sampler
 
 
+async def count_prompt_tokens(policy: Policy, messages: list[Message], tools: Tools) -> int:
+    admitted, _ = await policy._admitted(messages)
+    _, _, prompt_ids = policy._prompt(admitted, tools)
+    return len(prompt_ids)
+
+
+async def undelivered_exchange(
+    policy: Policy,
+    messages: list[Message],
+    tools: Tools,
+    *,
+    stop: Sequence[str] = (),
+    deferred: Sequence[dict[str, Any]] = (),
+) -> Exchange:
+    """Samples a reply that carries no loss until whoever delivers it sets `call.trained`."""
+    return await policy._exchange(messages, tools, train=False, stop=stop, deferred=deferred)
+
+
 def recorded_rollout(policy: Policy, outcome: Outcome) -> Rollout:
     """The rollout that a policy has seen. An outcome without messages takes the answering conversation."""
     exchanges = exchanges_of(policy)
