@@ -13,10 +13,10 @@ RARE_EVERY = 20_000
 COLUMNS = {
     "group": "id run_id attempt status version draw environment_id task step evaluation_id created_at",
     "rollout": "id group_id run_id index reward advantage scores stop_reason error completion messages info "
-    "tools output_tokens seconds retries",
+    "tools output_tokens seconds retries crashes",
     "transcript": "rollout_id run_id text",
     "call": "id rollout_id index new_prompt_ids output_ids logprobs versions top_ids top_logprobs "
-    "finish_reason trained messages",
+    "finish_reason trained is_turn messages",
 }
 NULL = "\\N"
 
@@ -85,11 +85,11 @@ def batches(rollouts: int) -> Iterator[dict[str, list[str]]]:
                 tools = "{shell}" if rollout % 5003 == 0 else "{}"
                 lines["rollout"].append(
                     f"{rollout}\t{group}\t{shape.id}\t{index}\t{reward}\t{advantage}\t{scores}\t{stop}\t\t"
-                    f"{text}\t{messages}\t{{}}\t{tools}\t250\t2.5\t0\n"
+                    f"{text}\t{messages}\t{{}}\t{tools}\t250\t2.5\t0\t{{}}\n"
                 )
                 lines["transcript"].append(f"{rollout}\t{shape.id}\t{text.lower()}\n")
                 if shape.is_large:
-                    lines["call"].append(f"{rollout}\t{rollout}\t0\t{_TOKENS}\t{stop}\tt\t{messages}\n")
+                    lines["call"].append(f"{rollout}\t{rollout}\t0\t{_TOKENS}\t{stop}\tt\tt\t{messages}\n")
             if len(lines["rollout"]) >= 5000:
                 yield lines
                 lines = {table: [] for table in COLUMNS}
