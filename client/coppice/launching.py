@@ -78,9 +78,8 @@ def _fingerprint(body: Json, mix: Mix) -> str:
     def described(environment: Definition | int) -> Any:
         if isinstance(environment, int):
             return environment
-        datasets = {field: _digest(source) for field, source in environment.datasets.items()}
         # The server keeps the fingerprint unsealed, so secrets' values stay out of it.
-        return [environment.name, datasets, environment.spec, sorted(environment.secrets)]
+        return [environment.name, environment.digests(), environment.spec, sorted(environment.secrets)]
 
     whole = [body, [(described(each), weight) for each, weight in mix]]
     return hashlib.sha256(json.dumps(whole, sort_keys=True, default=_files).encode()).hexdigest()
@@ -93,10 +92,3 @@ def _files(path: Any) -> list[str]:
         return [path.name, files.digest(path.expanduser())]
     except files.FilesError as error:
         raise CoppiceError(f"files: {error}") from None
-
-
-def _digest(source: Path | int) -> str | int:
-    if isinstance(source, int):
-        return source
-    with source.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

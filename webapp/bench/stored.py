@@ -12,7 +12,7 @@ from trainer.algorithm.advantages import aggregated
 from trainer.config.sections import AdvantageConfig
 from webapp.bench.rankings import Change, change_of
 from webapp.environments.models import Dataset
-from webapp.images.store import images_of, with_images
+from webapp.images.store import ProjectImages, images_of, with_images
 from webapp.runs.models import RunEnvironment
 from webapp.trajectories.models import Group, Rollout
 from webapp.trajectories.records import load_groups
@@ -58,6 +58,7 @@ def load_stored(played: RunEnvironment, ids: Sequence[int], edited: EnvironmentS
         for held_out, dataset in ((False, played.dataset), (True, played.held_out))
         if dataset
     }
+    images = ProjectImages(played.run.project_id)
     advantage = AdvantageConfig.model_validate(played.run.config.get("advantage", {}))
     rollout_ids: dict[int, list[int]] = {id_: [] for id_ in ids}
     for group_id, id_ in Rollout.objects.filter(group__in=ids).order_by("index").values_list("group", "id"):
@@ -73,7 +74,7 @@ def load_stored(played: RunEnvironment, ids: Sequence[int], edited: EnvironmentS
             task=group.task,
             step=record.evaluation.step if record.evaluation else record.step or 0,
             held_out=record.evaluation is not None,
-            assignment=assignment_of(spec, row, record.version, played.run.total_steps),
+            assignment=assignment_of(spec, row, record.version, played.run.total_steps, images=images),
             rollouts=[_unscored(rollout, own) for rollout in group.rollouts],
             rollout_ids=rollout_ids[group.id],
             before=group.rollouts,

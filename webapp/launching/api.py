@@ -102,7 +102,9 @@ class MemoryPlans(APIView):
         body = validated(NewMemoryPlanSerializer, request.data)
         if body["kind"] != Run.Kind.TRAINING:
             raise InvalidInput({"kind": "Only a run that trains has a memory plan."})
-        assumed = {key: body[key] for key in ("prompt_tokens", "gpu_memory_bytes") if key in body}
+        assumed = {
+            key: body[key] for key in ("prompt_tokens", "image_tokens", "gpu_memory_bytes") if key in body
+        }
         planning = plan_run(
             body["config"], body["mix"][0].environment.project_id, cast(User, request.user), **assumed
         )

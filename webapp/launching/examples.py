@@ -12,8 +12,8 @@ ROUTES: dict[str, dict[str, Any]] = {
     "preflights/": {},
     "memory-plans/": {},
     "run-files/write/": {},
+    "sweeps/": {"grid": GRID},
 }
-ROUTES |= {"sweeps/": {"grid": GRID}}
 
 
 def add_examples(result: dict[str, Any], **_: Any) -> dict[str, Any]:
@@ -22,7 +22,6 @@ def add_examples(result: dict[str, Any], **_: Any) -> dict[str, Any]:
     newest = environments.first() if current_visit() else None
     body = {"name": "Quick trial", "environment": newest or 1, "config": PRESETS["trial"].config}
     for route, more in ROUTES.items():
-        result["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"][
-            "example"
-        ] = body | more
+        content = result["paths"][f"/api/v1/{route}"]["post"]["requestBody"]["content"]
+        content["application/json"]["example"] = body | more
     return result

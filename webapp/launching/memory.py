@@ -46,6 +46,7 @@ def plan_run(
     user: User,
     *,
     prompt_tokens: int = USUAL.prompt_tokens,
+    image_tokens: int | None = None,
     gpu_memory_bytes: int | None = None,
 ) -> Planning:
     """Has a worker read the models' shapes, unless one has lately. One that cannot be trained is refused."""
@@ -61,7 +62,7 @@ def plan_run(
         return Planning(waiting[0].phase or WAITING)
     model, *teachers = (SHAPE.validate_python(each.shape) for each in found.values())
     devices = [Device("cuda", gpu_memory_bytes)] if gpu_memory_bytes else devices_for(parsed)
-    teacher, work = next(iter(teachers), None), Workload(prompt_tokens)
+    teacher, work = next(iter(teachers), None), Workload(prompt_tokens, image_tokens=image_tokens)
     return Planning(plans=[memory_report(parsed, model, each, teacher, work) for each in devices])
 
 

@@ -26,7 +26,7 @@ def start_preview(
     user: User,
     **chat: Any,
 ) -> PromptPreview:
-    """`chat` may hold `chat_template`, `chat_template_kwargs` and `tool_call_format`."""
+    """`chat` may hold `chat_template`, `chat_template_kwargs`, `processor_kwargs` and `tool_call_format`."""
     if not (revision.dataset_id or revision.eval_dataset_id):
         raise InvalidInput(
             {"environment": "It has no dataset: its provider gives the tasks when a run starts."}
@@ -46,6 +46,7 @@ def start_preview(
         model=model,
         chat_template=parsed.chat_template or "",
         chat_template_kwargs=parsed.chat_template_kwargs,
+        processor_kwargs=parsed.processor_kwargs,
         tool_call_format=parsed.tool_call_format,
         max_tokens=max_tokens,
         context_length=context_length,

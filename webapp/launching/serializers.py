@@ -49,6 +49,12 @@ class NewMemoryPlanSerializer(LaunchSerializer):
     prompt_tokens = number_field(
         1, MAX_TOKENS, required=False, help_text="A prompt's length. 512, unless set."
     )
+    image_tokens = number_field(
+        0,
+        MAX_TOKENS,
+        required=False,
+        help_text="How many of those are images. All with `processor_kwargs` or `train_vision_encoder`, else none.",
+    )
     gpu_memory_bytes = number_field(
         2**20,
         2**50,

@@ -41,4 +41,5 @@ if (form) {
   };
   for (const type of ["input", "click"]) form.addEventListener(type, () => setTimeout(showCount));
   showCount();
+  if (form.elements.seeds.value || form.querySelector("#grid [data-item]")) form.querySelector("details:has(#sweep)").open = true;
 }
