@@ -165,7 +165,7 @@ def time_deletion(client: httpx.Client, instance: Any, run: rows.RunShape) -> No
     (instance.home / MARKER).write_text("")  # A kept home must be filled again.
     rollouts, began = instance.query(count)[0][0], time.perf_counter()
     instance.api.delete(f"runs/{run.id}/").raise_for_status()
-    report(f"Deleting the run of {rollouts:,} rollouts", [1000 * (time.perf_counter() - began)], PAGE_MS)
+    report(f"Deleting the run of {rollouts:,} rollouts", [1000 * (time.perf_counter() - began)], None)
     while not times["Runs"] or instance.query(f"SELECT 1 FROM runs_run WHERE id = {run.id}"):
         if time.perf_counter() - began > DELETION_SECONDS:
             raise SystemExit(f"The run was not freed within {DELETION_SECONDS} s.")

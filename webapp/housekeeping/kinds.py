@@ -22,7 +22,8 @@ KINDS: dict[str, Any] = {
     "project": Project,
 }
 """Each before what it can depend on. Rows are locked in this order, and purged in it."""
-MAX_CHOSEN = 1000
+MAX_CHOSEN = 900
+"""A page names them in its query, of which Django reads 1,000 fields."""
 PARENTS = {Export: "checkpoint__run", Checkpoint: "run"}
 
 

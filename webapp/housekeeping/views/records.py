@@ -14,7 +14,7 @@ from rollouts.errors import InvalidInput
 from webapp.accounts.models import Project
 from webapp.errors import Conflict
 from webapp.housekeeping import deleting
-from webapp.housekeeping.kinds import KINDS, chosen, kind_of, page_of, title_of
+from webapp.housekeeping.kinds import KINDS, MAX_CHOSEN, chosen, kind_of, page_of, title_of
 from webapp.pages.edits import Edit, EditConflict
 from webapp.pages.responses import outcome_as_message, render_page, whole_number
 from webapp.projects.relabelling import relabel, relabel_all, typed_tags
@@ -86,7 +86,7 @@ def delete(request: HttpRequest) -> HttpResponse:
         else:
             messages.success(request, f"Deleted {_summary(records)}. The space is freed in the background.")
             return redirect(_after_deleting(request, plan.records))
-    context = {
+    context: dict[str, Any] = {
         "plan": plan,
         "records": _listed(plan.records),
         "obstacles": [(each.text, _link(each.record)) for each in plan.obstacles],
@@ -99,6 +99,10 @@ def delete(request: HttpRequest) -> HttpResponse:
         "to_type": to_type,
         "problem": problem,
     }
+    if len(plan.records) > MAX_CHOSEN:
+        context["obstacles"] = [
+            (f"At most {MAX_CHOSEN} records go at once. Delete some of the runs first.", "")
+        ]
     return render_page(request, "housekeeping/delete.html", context, status=status)
 
 
