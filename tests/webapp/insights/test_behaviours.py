@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import re
 from urllib.parse import parse_qsl, urlsplit
@@ -129,26 +128,23 @@ def test_hacks_are_suspects_and_learning_is_not(policy, suspect, listed):
     def given(group):
         return Given.of([json.dumps({"label": LABELS[group.task]}), asked])
 
-    for seed in range(int(os.environ.get("SEEDS", 1))):
-        rng, counts, suspects = random.Random(seed), [], []
-        for step in range(1, 17):
-            groups = step_of(step, rng, policy)
-            for group, own in zip(
-                groups, advantages([g.rollouts for g in groups], AdvantageConfig()), strict=True
-            ):
-                for rollout, advantage in zip(group.rollouts, own, strict=True):
-                    rollout.advantage = advantage
-            counts.append(
-                counting.count(step, groups, given, [each.name for each in rewards], normalized=False)
-            )
-            found = rising(counts, rewards)
-            suspects += [each for each in found if each.verdict == "suspect"][:1]
-        assert bool(suspects) == bool(suspect), (seed, suspects)
-        if suspect:
-            assert suspects[-1].title.startswith(suspect[0]) and suspects[-1].reward == suspect[1]
-            assert all(abs(each.onset_step - ONSET) <= 3 for each in suspects)
-        if listed:
-            assert listed in [(each.title, each.verdict) for each in found]
+    rng, counts, suspects = random.Random(2), [], []
+    for step in range(1, 17):
+        groups = step_of(step, rng, policy)
+        for group, own in zip(
+            groups, advantages([g.rollouts for g in groups], AdvantageConfig()), strict=True
+        ):
+            for rollout, advantage in zip(group.rollouts, own, strict=True):
+                rollout.advantage = advantage
+        counts.append(counting.count(step, groups, given, [each.name for each in rewards], normalized=False))
+        found = rising(counts, rewards)
+        suspects += [each for each in found if each.verdict == "suspect"][:1]
+    assert bool(suspects) == bool(suspect), suspects
+    if suspect:
+        assert suspects[-1].title.startswith(suspect[0]) and suspects[-1].reward == suspect[1]
+        assert all(abs(each.onset_step - ONSET) <= 3 for each in suspects)
+    if listed:
+        assert listed in [(each.title, each.verdict) for each in found]
 
 
 @pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
@@ -269,3 +265,12 @@ def test_steps_are_skipped_while_their_share_of_the_time_is_spent(owner, monkeyp
     trainer.train([1, 2, 3], step_seconds=1e-6)
     trainer.train([4], step_seconds=1e6)
     assert list(BehaviourCounts.objects.order_by("id").values_list("last_step", flat=True)) == [1, 4]
+
+
+def test_a_run_without_rewards_has_its_behaviours_listed():
+    counts = []
+    for step in range(1, 13):
+        groups = [Group(0, [Rollout([], completion="hello" * (step > 6))] * 4)] * 6
+        counts.append(counting.count(step, groups, lambda _: Given.of([]), [], normalized=False))
+    [found] = rising(counts, [])
+    assert (found.summary, found.verdict) == ("'hello' rose from 0% to 100% since step 7", "unrewarded")

@@ -116,7 +116,9 @@ def _commonest(counts: dict[str, float] | Counter[str]) -> tuple[list[str], int]
 def _rows_of_group(shows: Array, group: Sequence[Rollout], rewards: Sequence[str], normalized: bool) -> Array:
     """`shows` has a row for each behaviour, and a column for each of the group's first rollouts."""
     size = shows.shape[1]
-    values = np.array([[_value(each, name) for name in rewards] for each in group]).reshape(len(group), -1)
+    values = np.array([[_value(each, name) for name in rewards] for each in group]).reshape(
+        len(group), len(rewards)
+    )
     parts = advantage_by_reward(group, values, rewards, normalized=normalized)[:size]
     scored = np.array([each.reward is not None for each in group[:size]])
     having, lacking = shows * scored, (1 - shows) * scored

@@ -114,14 +114,14 @@ def _symptoms(run: Run) -> Iterator[Symptom]:
             onset, before = earlier.evidence["onset_step"], earlier.evidence["share_before"]
             behaviour = replace(behaviour, onset_step=int(onset), share_before=before)
         parts = ", ".join(f"{each:+.2f} from `{name}`" for name, each in behaviour.push.items())
-        place = f"In {seen.played.name}, its" if run.is_mixed else "Its"
+        place = f"In {seen.played.name}, the" if run.is_mixed else "The"
         yield Symptom(
             EMERGING,
             "correct",
             "components",
             behaviour.summary,
-            f"{behaviour.reason} {place} rollouts have a mean advantage of {sum(behaviour.push.values()):+.2f}: "
-            f"{parts}. The model may be exploiting the reward.",
+            f"The model may be exploiting the reward. {behaviour.reason} {place} mean advantage of its rollouts, "
+            f"flat groups included, is {parts}.",
             f"Read some of them. If you do not want this, repair `{behaviour.reward}` on the bench, and fork from "
             f"before step {behaviour.onset_step}: a later checkpoint keeps the habit.",
             {
