@@ -45,7 +45,7 @@ function guessAgain(after) {
 training.addEventListener("change", () => {
   const after = chosenIn(training);
   if (heldOut.value === before.heldOut) heldOut.value = after.heldOut in datasets ? after.heldOut : "";
-  if ("guessed" in training.form.dataset) guessAgain(after);
+  if (training.closest("[data-guessed]")) guessAgain(after);
   before = after;
 });
 training.form.addEventListener("change", ({ target }) => [training, heldOut].includes(target) && showColumns());

@@ -11,7 +11,7 @@ const baselines = new WeakMap();
 let sent = new WeakMap();
 let checked = null;
 
-// Not `form.method`, which a field of that name would hide.
+// Forms are asked by attribute throughout, since a field named `dataset` or `method` hides that property.
 const posts = (form) => form?.matches("form[method=post i]");
 const isGuarded = (form) => posts(form) && !form.matches("[data-live], [data-unguarded], :has([type=password])") && form.querySelector(TEXT_FIELDS);
 const isRefused = (form) => form.matches("[data-unsaved], :has(.problems, .banner[role=alert])");
@@ -46,7 +46,7 @@ addEventListener("beforeunload", (event) => {
 });
 
 document.addEventListener("submit", (event) => {
-  const question = event.submitter?.dataset.confirm ?? event.target.dataset.confirm;
+  const question = event.submitter?.dataset.confirm ?? event.target.getAttribute("data-confirm");
   if (question && checked !== event.target && !confirm(question)) event.preventDefault();
 });
 
@@ -89,7 +89,7 @@ addEventListener("submit", (event) => {
   }
   [form, ...others].forEach(markSaved);
   // Later, since a disabled button's own name and value are not sent.
-  if ("once" in form.dataset) setTimeout(() => form.querySelector("button.primary")?.toggleAttribute("disabled", true));
+  if (form.matches("[data-once]")) setTimeout(() => form.querySelector("button.primary")?.toggleAttribute("disabled", true));
 });
 
 // The back button can restore a page whose form was sent.
