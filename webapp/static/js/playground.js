@@ -100,9 +100,7 @@ async function send(event) {
   const answered = await Promise.all(sides.map((side) => ask(side, text, images)));
   form.ariaBusy = null;
   if (answered.includes(true)) return;
-  byId("message").value = [text, byId("message").value].filter(Boolean).join("
-
-");
+  byId("message").value = [text, byId("message").value].filter(Boolean).join("\n\n");
   attach([...images, ...attached]);
   htmx.trigger(byId("state"), "refresh");
 }
