@@ -10,12 +10,22 @@ from rollouts.engines.base import Sampling
 from rollouts.engines.vllm.launch import open_vllm
 from rollouts.modeling.loading import chat_format, load_processor
 from rollouts.policy import Policy, Sampler, exchanges_of
+from tests.support.training import series, train
 from tests.support.vision import noise_image, own_inputs, own_logprobs, own_processor, save_vision_model
 from tests.support.vllm_runs import WeightSync, request, serving
+from tests.trainer.test_images_around import sources
 from tests.upstream.vllm import QUICK_START, vllm_test_python
+from trainer.sampling.engine_choice import Choice
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 CAT, DOG = noise_image(0), noise_image(1, 16, 40)
+INTERLEAVED = {
+    "rope_type": "default",
+    "rope_theta": 20.0,
+    "mrope_section": [6, 5, 5],
+    "mrope_interleaved": True,
+}
+"""As the real models' configs say. transformers needs no telling."""
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +36,8 @@ def installed(monkeypatch):
 
 @pytest.mark.parametrize(("family", "is_foreseen"), [("idefics3", False), ("qwen3_vl", True)])
 async def test_logprobs_with_images_are_those_of_transformers(tmp_path, family, is_foreseen):
-    model, notices = save_vision_model(tmp_path / "model", family), []
+    text = {"rope_parameters": INTERLEAVED} if family == "qwen3_vl" else {}
+    model, notices = save_vision_model(tmp_path / "model", family, **text), []
     chat, processor = chat_format(model, "m"), own_processor(model)
     adapting, learner = WeightSync(model, tmp_path, lora_rank=4), WeightSync(model, tmp_path)
     layers = sorted(
@@ -62,3 +73,19 @@ async def test_logprobs_with_images_are_those_of_transformers(tmp_path, family, 
         assert await gap(adapting.module, CAT, "what") < 1e-3
         await engine.load(learner.step(0.005).publish())  # Its vision encoder has changed too.
         assert await gap(learner.module, CAT, "what") < 1e-3
+
+
+async def test_auto_falls_back_where_vllm_places_an_images_tokens_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "trainer.sampling.engines.choose_engine", lambda *_, **__: Choice("vllm", [], None, None, True)
+    )
+    model = save_vision_model(tmp_path / "model", "qwen3_vl")  # Its config does not say `mrope_interleaved`.
+    run = await train(model, tmp_path, sources(), engine={"kind": "auto"}, steps=1)
+    [notice] = run.store.notices
+    assert "in place of vLLM" in notice and "about a prompt with an image" in notice
+
+
+async def test_a_run_samples_images_on_vllm(tmp_path):
+    model = save_vision_model(tmp_path / "model", "qwen2_5_vl")
+    run = await train(model, tmp_path, sources(), engine={"kind": "vllm"}, max_staleness=0)
+    assert not run.store.notices and max(series(run, "logprob_gap")) < 1e-3

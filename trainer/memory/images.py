@@ -18,5 +18,6 @@ def encoder_working(encoder: Encoder, image_tokens: int, size: int) -> int:
 
 
 def encoder_activations(encoder: Encoder, image_tokens: int, size: int) -> int:
-    """What a trained encoder keeps until the backward pass."""
-    return encoder.layers * encoder_working(encoder, image_tokens, size)
+    """What a trained encoder keeps until the backward pass: its layers' values, and its projector's."""
+    projector = 4 * 4 * image_tokens * encoder.patches_per_token * encoder.width
+    return encoder.layers * encoder_working(encoder, image_tokens, size) + projector

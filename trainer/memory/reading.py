@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -92,9 +91,11 @@ def shape_of(config: Any) -> ModelShape:
 
 def _encoder(config: Any, modules: set[nn.Module]) -> Encoder:
     own = config.vision_config
-    blocks = max(
-        (each for each in modules if isinstance(each, nn.ModuleList)),
-        key=lambda each: sum(map(torch.numel, each.parameters())),
+    blocks = next(
+        each
+        for each in modules
+        if isinstance(each, nn.ModuleList)
+        and any("Attention" in type(part).__name__ for part in each.modules())
     )
     linear = [each for each in blocks[0].modules() if isinstance(each, nn.Linear)]
     if pooled := getattr(config, "mm_tokens_per_image", None):

@@ -58,3 +58,11 @@ async def test_a_connection_that_is_used_again_hears_only_its_own_answer_and_out
             assert not await run.broker.publish(first.channel, b"")
             assert await run.broker.publish(line.channel, wire.packed({"is_cut": is_cut}))
             assert await line.hear() == ({"is_cut": is_cut}, b"")
+
+
+async def test_a_task_with_large_images_reaches_its_agent(run):
+    """The broker would drop a subscriber that was sent so much."""
+    fields = {"task": {"picture": "x" * 40 * 2**20}}
+    async with requests.open_line(run.job_id) as line:
+        assert await desk.BrokerDesk(run.broker, run, "an environment")._say(line.channel, fields)
+        assert await requests._offer(line) == fields

@@ -15,7 +15,7 @@ from trainer.jobs.export.base_files import write_config, write_text_files
 from trainer.jobs.export.lineage import Lineage, lineage_of
 from trainer.jobs.export.merged import write_merged
 from trainer.jobs.export.ollama import write_modelfile
-from trainer.jobs.export.processor import write_processor_kwargs
+from trainer.jobs.export.processor import name_processor, write_processor_kwargs
 from trainer.jobs.export.verify import Reference, check_tokenizer
 from trainer.learner.base_identity import check_base
 from trainer.store.integrity import check_whole
@@ -68,6 +68,8 @@ def export_checkpoint(
         else:
             gap, rounding = write_adapter(lineage, partial, getattr(torch, dtype), reference)
         takes_images = chat.sees_images and any(partial.glob("*processor_config.json"))
+        if takes_images and not merged:
+            name_processor(lineage.base, partial)
         partial.rename(folder)
     return Exported(
         lineage, auto_class(read_config(lineage.base)).__name__, gap, rounding, takes_images, passed

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image as Pillow
+from transformers import PROCESSOR_MAPPING
 
 from rollouts.errors import CoppiceError
 from rollouts.images.image import Image
@@ -42,6 +43,12 @@ def write_processor_kwargs(base: Path, folder: Path, name: str, kwargs: Mapping[
     raise CoppiceError(
         "The export's processor gives other pixels than the checkpoint's, so it was discarded."
     )
+
+
+def name_processor(base: Path, folder: Path) -> None:
+    """An adapter has no config. Unless a file names the class, `AutoProcessor` gives it a bare tokenizer."""
+    with edited(folder / "processor_config.json") as settings:
+        settings.setdefault("processor_class", PROCESSOR_MAPPING[type(read_config(base))].__name__)
 
 
 def _is_alike(first: ImageProcessor, second: ImageProcessor) -> bool:
