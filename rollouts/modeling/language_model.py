@@ -115,11 +115,11 @@ class LanguageModel:
         return logits
 
     @torch.no_grad()
-    def exact_logprobs(self, tokens: Sequence[int]) -> list[float]:
+    def exact_logprobs(self, tokens: Sequence[int], shown: Sequence[PromptImages] = ()) -> list[float]:
         """Of each token after the first, in float32 whatever the precision. Call it on the device thread."""
         with self._in_float32():
-            logits = self.logits(self.hidden(tokens[:-1], [Path(np.arange(len(tokens) - 1), 0)]))
-        return logits.log_softmax(-1)[range(len(logits)), list(tokens[1:])].tolist()
+            logits = self.logits(self.hidden(tokens[:-1], [Path(np.arange(len(tokens) - 1), 0)], shown=shown))
+        return logits.log_softmax(-1)[range(len(logits)), [max(each, 0) for each in tokens[1:]]].tolist()
 
     def autocast(self) -> AbstractContextManager[Any]:
         # A pass uses each weight once, so the cache would only keep a copy of every layer alive.

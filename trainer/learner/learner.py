@@ -94,6 +94,10 @@ class Learner:
         """The logprobs of `CANARY_IDS[1:]`, in float32 at temperature 1."""
         return await self._read(self._worker.canary)
 
+    async def image_canary(self, ids: list[int], url: str) -> list[float]:
+        """As `canary`, of ids that hold the one image at this `data:` URL."""
+        return await self._read(self._worker.image_canary, ids, url)
+
     async def whole_weights(self) -> dict[str, Tensor]:
         """The trainable parameters by name. Unless they are sharded these are no copies: an update changes them."""
         return await self._read(self._worker.whole_weights)
@@ -116,9 +120,9 @@ class Learner:
             return await self._coordinator.run(command, *arguments, alone=alone)
         return await command(*arguments)
 
-    async def _read(self, command: Command[R]) -> R:
+    async def _read(self, command: Command[R], *arguments: Any) -> R:
         """Unless the model is sharded the leader has all of it, even after the others have failed."""
-        return await (self._everywhere(command) if self._worker.sharded else command())
+        return await (self._everywhere(command, *arguments) if self._worker.sharded else command(*arguments))
 
     async def _passes(self, kind: str) -> None:
         most = max(len(hand) for hand in self._worker.packs[kind])

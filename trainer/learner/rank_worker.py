@@ -17,6 +17,7 @@ from rollouts.image_tokens import ImageSpan, from_stored, to_stored
 from rollouts.images.image import Image
 from rollouts.modeling.adapters import own_name
 from rollouts.modeling.device import on_device
+from rollouts.modeling.vision import PromptImages
 from rollouts.types import Call
 from trainer.algorithm.batch import Sample
 from trainer.algorithm.packing import Pack
@@ -138,6 +139,11 @@ class RankWorker:
 
     async def canary(self) -> list[float]:
         return await on_device(self.models.policy.exact_logprobs, CANARY_IDS)
+
+    async def image_canary(self, ids: list[int], url: str) -> list[float]:
+        image = Image.from_url(url)
+        shown = [PromptImages.of(ids, {image.sha256: image})]
+        return await on_device(self.models.policy.exact_logprobs, ids, shown)
 
     async def whole_weights(self) -> dict[str, Tensor]:
         return await self._whole({name: each.detach() for name, each in self.parameters.items()})
