@@ -55,7 +55,9 @@ def test_typed_work_survives_the_form_and_becomes_a_sweep(page, instance):
 
 
 def test_a_run_whose_reward_raises_leads_to_the_fix(page, instance, tiny_model):
-    rewards = [{"kind": "python", "name": "vowels", "code": "def reward(task):\n    return task['lable']\n"}]
+    rewards = [
+        {"kind": "python", "name": "vowels", "code": "def reward(completion):\n    raise KeyError(1)\n"}
+    ]
     run = instance.launch(instance.create_environment("raising", rewards=rewards), tiny_model)
     page.goto(f"/runs/{run}/")
     page.get_by_role("link", name="Fix the reward").click(timeout=180_000)

@@ -9,7 +9,7 @@ import pytest
 from rollouts.collection.faults import FaultWatch, TooManyFaults
 from rollouts.errors import CoppiceError
 from rollouts.modeling.files import model_folder
-from tests.support.records import REWARD, make_dataset
+from tests.support.records import REWARD, make_dataset, make_environment
 from tests.webapp.admin.test_admin import add_one_of_everything
 from tests.webapp.pages.html_forms import fields_of
 from trainer.metrics.early_stopping import unscored_reason
@@ -126,10 +126,12 @@ def test_a_file_without_an_environment_chooses_none(browser, routing):
     assert "Choose an environment." in refused.text and fields_of(refused)["environment"] == ""
 
 
-def test_the_api_references_examples_work_as_they_are(api, routing):
+def test_the_api_references_examples_work_as_they_are(api, routing, owner):
+    newest = make_environment(owner)
     paths = api.get("schema/", {"format": "json"}).json()["paths"]
     for route in ("runs/", "sweeps/", "preflights/"):
         example = paths[f"/api/v1/{route}"]["post"]["requestBody"]["content"]["application/json"]["example"]
+        assert example["environment"] == newest.pk
         assert (
             api.post(route, example).status_code == 201
             and len(json.dumps(example, indent=2).split("\n")) < 30
