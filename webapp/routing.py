@@ -1,5 +1,6 @@
 """The websocket routes, and the login that all of them need."""
 
+import re
 from typing import Any
 
 from channels.db import database_sync_to_async
@@ -16,6 +17,9 @@ from webapp.accounts.services import valid_token
 from webapp.api.revocation import Revocations
 from webapp.projects.guard import may_open
 from webapp.runs.consumers import RunEvents
+from webapp.runs.models import Run
+
+RUN_EVENTS = r"^ws/runs/(?P<run_id>[0-9]{1,18})/$"
 
 
 async def refuse(scope: Any, receive: Any, send: Any) -> None:
@@ -25,7 +29,7 @@ async def refuse(scope: Any, receive: Any, send: Any) -> None:
 
 
 routes: list[Any] = [
-    re_path(r"^ws/runs/(?P<run_id>[0-9]{1,18})/$", RunEvents.as_asgi()),  # type: ignore[arg-type]
+    re_path(RUN_EVENTS, RunEvents.as_asgi()),  # type: ignore[arg-type]
     re_path("", refuse),  # type: ignore[arg-type]
 ]
 router: Any = URLRouter(routes)
@@ -37,11 +41,17 @@ async def websocket_application(scope: Any, receive: Any, send: Any) -> None:
 
     def admitted() -> Any:
         user = _user_of(headers)
-        return user if user and may_open(user, scope["path"]) else None
+        return user if user and may_open(user, scope["path"]) and _exists(scope["path"]) else None
 
     if not (user := await database_sync_to_async(admitted)()):
         return await refuse(scope, receive, send)
     await revocations.serve(router({**scope, "user": user}, receive, send), send, is_allowed=admitted)
+
+
+def _exists(path: str) -> bool:
+    """An administrator may open any run, and so would go on waiting for one that has been deleted."""
+    found = re.match(RUN_EVENTS, path.removeprefix("/"))
+    return bool(found and Run.objects.filter(pk=found["run_id"]).exists())
 
 
 def _user_of(headers: dict[str, str]) -> Any:

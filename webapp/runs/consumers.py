@@ -11,11 +11,9 @@ import re
 from typing import Any
 from urllib.parse import parse_qs
 
-from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncWebsocketConsumer
 
 from webapp.runs.feed import cancel, feed_of
-from webapp.runs.models import Run
 
 logger = logging.getLogger(__name__)
 MAX_SEND_SECONDS = 60
@@ -38,8 +36,7 @@ class RunEvents(AsyncWebsocketConsumer):
     async def connect(self) -> None:
         run_id = int(self.scope["url_route"]["kwargs"]["run_id"])
         after = parse_qs(self.scope["query_string"].decode("latin-1")).get("after", ["0"])[-1]
-        exists = database_sync_to_async(Run.objects.filter(pk=run_id).exists)
-        if not re.fullmatch("[0-9]{1,18}", after) or not await exists():
+        if not re.fullmatch("[0-9]{1,18}", after):
             return await self.close()
         await self.accept()
         self._tasks.append(asyncio.create_task(self._relay(run_id, int(after))))
