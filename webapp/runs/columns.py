@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from django.db import connection, transaction
 from django.db.models import F, JSONField, OuterRef, QuerySet, Subquery
 from django.db.models.functions import JSONObject
 
@@ -64,8 +65,11 @@ def full_key(typed: str) -> str:
 def read(runs: QuerySet[Run], keys: Collection[str]) -> dict[int, dict[str, Any]]:
     """Each run's values by key, in one query. `config`, `metrics` or `eval` alone gives all that is below it."""
     sources = {key.partition(".")[0] for key in keys} & NESTED.keys() | FIELDS.keys() & set(keys)
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute("SET LOCAL jit = off")  # Compiling a query over many runs takes longer than it does.
+        rows = list(runs.values_list("pk", *((FIELDS | NESTED)[name] for name in sources)))
     found = {}
-    for pk, *row in runs.values_list("pk", *((FIELDS | NESTED)[name] for name in sources)):
+    for pk, *row in rows:
         values = dict(zip(sources, row, strict=True))
         for name in ("created", "ended"):
             if isinstance(values.get(name), datetime):

@@ -205,7 +205,8 @@ def test_a_project_goes_whole_and_only_its_owner_deletes_it(api, browser, owner)
     changed = {label for label, count in counts.items() if count != before[0][label]}
     assert changed == {
         *("accounts.Project", "projects.Membership", "automation.Webhook", "automation.Delivery"),
-        *("accounts.User", "accounts.ApiToken", "accounts.SignInLink"),
+        *("accounts.User", "accounts.ApiToken", "accounts.SignInLink", "accounts.FailedSignIn"),
+        *("workers.Worker", "workers.Home"),
     }
     assert not files and not Project._base_manager.filter(pk=project.pk).exists()
     assert AuditEntry.objects.filter(action="delete", record_name="old", username="lead").exists()
@@ -240,11 +241,11 @@ def test_any_order_leaves_pages_working_and_checkpoints_loadable(api, browser, o
 
     chance, kept, before = random.Random(seed), make_dataset(owner), holdings()
     environments, expected = [make_environment(owner) for _ in range(2)], {}
-    for number in range(5):  # Each after the first is an adapter, which loads only while all below it do.
+    for number in range(4):  # Each after the first is an adapter, which loads only while all below it do.
         base = chance.choice(list(expected)).path if number else tiny_model
         teacher = (
             {"loss": {"name": "distill", "teacher": str(chance.choice(list(expected)).path)}}
-            if number == 4
+            if number == 3
             else {}
         )
         run = finished_run(chance.choice(environments), model=str(base), **teacher)

@@ -1,7 +1,7 @@
 // Keeps the ticks of any list, which may be replaced while it is shown, and hands them to the bar's buttons.
 
 function keepTicks(form) {
-  const kind = form.dataset.ticks;
+  const kind = form.getAttribute("data-ticks"); // Inputs named "dataset" hide that property.
   const ticked = new Set();
   const boxes = () => [...document.querySelectorAll(`input[form="${form.id}"]`)];
   const all = () => document.querySelector(`[data-tick-all="${form.id}"]`);
