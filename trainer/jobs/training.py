@@ -36,6 +36,7 @@ from trainer.metrics.early_stopping import EarlyStopping
 from trainer.metrics.summaries import StepClock
 from trainer.sampling.collection import Collection, Colocated, Separate
 from trainer.sampling.engines import choose, mention_fallback, open_server
+from trainer.sampling.image_check import check_images
 from trainer.sampling.weight_sync import WeightSync
 from trainer.store.base import Store
 from trainer.store.manifest import Manifest, Streak, read_manifest
@@ -153,7 +154,9 @@ async def _colocated(
     async def first_load(replica: Replica) -> None:
         nonlocal copy
         weight_sync = WeightSync(learner, config, job.weights_folder, replica.dtype)
-        await replica.load(await weight_sync.publish(changed=True))
+        await replica.load(weights := await weight_sync.publish(changed=True))
+        if choice.takes_images and chat.sees_images:
+            await check_images(replica, learner, chat, weights)
         copy = weight_sync, replica
 
     engine: TorchEngine | Replica | None

@@ -19,6 +19,7 @@ from trainer.config import EvaluationConfig, RunConfig
 from trainer.learner.forking import start_of
 from trainer.learner.models import load_frozen
 from trainer.sampling.engine_choice import IN_PLACE_OF_VLLM, Choice, choose_engine
+from trainer.sampling.image_check import SeesOtherwise
 from trainer.sampling.vllm_limits import adapted
 from trainer.sampling.weight_sync import live_versions
 from trainer.store.base import Reporter
@@ -85,7 +86,8 @@ async def open_server(
                 engine = await stack.enter_async_context(open_vllm(serving))
                 await first_load(engine)
             except CoppiceError as error:
-                if config.engine.needs_vllm or (engine and error is not engine.failure):
+                is_its_own = not engine or error is engine.failure or isinstance(error, SeesOtherwise)
+                if config.engine.needs_vllm or not is_its_own:
                     raise
                 await store.notify(f"{IN_PLACE_OF_VLLM}. {error}")
             else:
