@@ -61,7 +61,7 @@ def test_a_run_whose_reward_raises_leads_to_the_fix(page, instance, tiny_model):
     run = instance.launch(instance.create_environment("raising", rewards=rewards), tiny_model)
     page.goto(f"/runs/{run}/")
     page.get_by_role("link", name="Fix the reward").click(timeout=180_000)
-    expect(page.get_by_text("KeyError")).to_be_visible()
+    expect(page.locator(".banner pre")).to_contain_text("KeyError")
     page.locator(".code-editor:visible textarea").fill(VOWELS)
     page.get_by_label("An answer that you type").check()
     page.get_by_label("Answer", exact=True).fill("aeiou")
