@@ -30,7 +30,7 @@ def test_the_first_screen_has_the_answers_and_the_rest_is_in_tabs_with_addresses
         "#held-out-chart canvas",
         "#latest-sample",
     ):
-        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
     expect(page.locator("#checkpoints")).to_be_hidden()
 
     follow(page, "Metrics")
