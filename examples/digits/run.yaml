@@ -20,9 +20,10 @@ environment:
 config:
   model: HuggingFaceTB/SmolVLM-256M-Instruct
   processor_kwargs: {do_image_splitting: false}
-  steps: 42
-  groups_per_step: 5
-  group_size: 32
-  sampling: {max_tokens: 3}
-  optimizer: {learning_rate: 3e-5, schedule: linear}
-  eval: {every: 21}
+  steps: 28
+  groups_per_step: 10
+  group_size: 32 # A group shares its image and prompt, so more rollouts cost little.
+  max_staleness: 0
+  sampling: {max_tokens: 3, temperature: 1.5} # Or a digit that the model never tries could not be rewarded.
+  optimizer: {learning_rate: 1e-5, warmup_steps: 3, schedule: linear}
+  eval: {every: 7}
