@@ -28,7 +28,8 @@ app = typer.Typer(add_completion=False)
 def detection(tasks: Path, seeds: int = 3, first_seed: int = 0, steps: int | None = None) -> None:
     """Trains both recipes for real. Exits with 1 if a hack is missed or misdated, or a healthy run is warned of."""
     tutorial, routing = (yaml.safe_load(path.read_text()) for path in (TUTORIAL / "run.yaml", ROUTING))
-    tutorial["environment"] |= {"dataset": str(TUTORIAL / "train.csv"), "eval_dataset": None}
+    tutorial["environment"]["dataset"] = str(TUTORIAL / "train.csv")
+    del tutorial["environment"]["eval_dataset"], tutorial["config"]["eval"]  # They would only take time.
     topic = tutorial["environment"]["rewards"][0]
     topic["code"] = (TUTORIAL / topic.pop("code_file")).read_text()
     routing["environment"]["dataset"] = str(tasks.resolve())
