@@ -58,7 +58,9 @@ def test_a_run_whose_reward_raises_leads_to_the_fix(page, instance, tiny_model):
     rewards = [
         {"kind": "python", "name": "vowels", "code": "def reward(completion):\n    raise KeyError(1)\n"}
     ]
-    run = instance.launch(instance.create_environment("raising", rewards=rewards), tiny_model)
+    run = instance.launch(
+        instance.create_environment("raising", rewards=rewards), tiny_model, steps=4, max_flat_steps=2
+    )
     page.goto(f"/runs/{run}/")
     page.get_by_role("link", name="Fix the reward").click(timeout=180_000)
     expect(page.locator(".banner pre")).to_contain_text("KeyError")

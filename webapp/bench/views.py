@@ -20,6 +20,7 @@ from webapp.bench.trials import MAX_ANSWER, dataset_of
 from webapp.environments.models import Dataset, Environment
 from webapp.errors import Conflict
 from webapp.jobs.models import Status
+from webapp.launching.next_steps import has_steps_left
 from webapp.pages.edits import Edit, EditConflict
 from webapp.pages.responses import outcome_as_message, paged, problems_to, render_page, whole_number
 from webapp.pages.schema_forms import flatten
@@ -64,7 +65,9 @@ def _subject(request: HttpRequest) -> dict[str, str]:
 
 
 def _may_resume(run: Run | None) -> bool:
-    return bool(run and run.kind == Run.Kind.TRAINING and run.status in (Status.PAUSED, Status.FAILED))
+    if not run or run.kind != Run.Kind.TRAINING or run.why_not_resumable:
+        return False
+    return run.status in (Status.PAUSED, Status.FAILED) and has_steps_left(run)
 
 
 def _save(request: HttpRequest, form: BenchForm) -> None:

@@ -105,6 +105,11 @@ def next_step(job: Job) -> NextStep | None:
     return NextStep(f"{cause.advice} {again}", _links(cause.place))
 
 
+def has_steps_left(run: Run) -> bool:
+    """One that failed after saving its last step would train nothing with a fix."""
+    return not (run.total_steps and run.checkpoints.filter(step__gte=run.total_steps).exists())
+
+
 def _for_run(run: Run, cause: Cause) -> NextStep:
     played = list(run.environments.select_related("revision__environment"))
     clone = Link("Clone with changes", reverse("pages:launch", query={"clone": run.pk}))
@@ -112,6 +117,7 @@ def _for_run(run: Run, cause: Cause) -> NextStep:
     if run.why_not_resumable:
         return NextStep(f"{cause.advice} This run cannot be resumed, so then clone it.", [clone, *links])
     if cause.place in ("bench", "environment"):
+        resumes = trains and has_steps_left(run)
         named = [each for each in played if f"'{each.name}'" in run.error] or played
         for each in named:
             links.append(
@@ -119,15 +125,16 @@ def _for_run(run: Run, cause: Cause) -> NextStep:
             )
         if any(each.revision_id != each.revision.environment.current_id for each in named):
             edited = "The environment has been edited since, and resuming unchanged would use it as it was."
-            if trains and (newer := newer_revisions(run)):
+            if resumes and (newer := newer_revisions(run)):
                 return NextStep(edited, links, [revision.number for revision in newer])
             return NextStep(
-                f"{edited} This run cannot take the new revision, but a clone does.", [clone, *links]
+                f"{edited} This run cannot go on with the new revision, but a clone takes it.",
+                [clone, *links],
             )
         then = (
-            "Then resume with the new revision, which is offered here." if trains else "Then clone this run."
+            "Then resume with the new revision, which is offered here." if resumes else "Then clone this run."
         )
-        return NextStep(f"{cause.advice} {then}", links if trains else [*links, clone])
+        return NextStep(f"{cause.advice} {then}", links if resumes else [*links, clone])
     if cause.place == "clone":
         return NextStep(f"{cause.advice} Resume once it can, or clone the run with another model.", [clone])
     change = (

@@ -68,6 +68,9 @@ def test_a_raising_reward_is_fixed_from_the_run_and_resumed_with_the_fix(api, br
     saved = browser.post(bench, typed | tried_on, follow=True)
     assert tried_on.items() <= fields_of(saved).items() and f'href="/runs/{played_run.pk}/"' in saved.text
     assert "Resume with the fix (revision 2)" in browser.get(path).text
+    Run.objects.update(total_steps=2)  # Its checkpoint is then of its last step.
+    assert "a clone takes it" in browser.get(path).text and "Save and resume" not in browser.get(bench).text
+    Run.objects.update(total_steps=4)
 
     stale = browser.post(bench, typed | {"rewards.0.code": f"{REWARD}# Mine.\n", "resume": ""})
     assert (
@@ -83,7 +86,7 @@ def test_a_raising_reward_is_fixed_from_the_run_and_resumed_with_the_fix(api, br
     assert (
         api.patch(f"environments/{environment}/", {"dataset": make_dataset(owner, 9).pk}).status_code == 200
     )
-    assert "cannot take the new revision" in browser.get(path).text
+    assert "cannot go on with the new revision" in browser.get(path).text
 
 
 def test_train_further_does_not_undo_a_newer_change(api, browser, played_run):
