@@ -184,7 +184,8 @@ async def test_tools_that_nearly_always_raise_are_reported_once(server, calls, c
         notices=notices,
         max_concurrency=1,
     )
-    assert ["on_exception: retry" in notice for notice in notices] == [True] * count
+    assert ["on_exception: retry" in notice for notice in notices] == [True] * count + [False]
+    assert "[image left out]" in notices[-1]  # The server's prompt has one.
 
 
 async def test_a_stored_task_is_played_by_a_provider_that_did_not_discover_it(server):
