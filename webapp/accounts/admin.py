@@ -22,7 +22,7 @@ class CarefulGroupAdmin(CarefulEdits, GroupAdmin):
 
 
 @admin.register(User)
-class CarefulUserAdmin(CarefulEdits, UserAdmin):  # type: ignore[type-arg]
+class CarefulUserAdmin(CarefulEdits, UserAdmin):
     list_display = ["username", "email", "is_active", "is_superuser", "is_staff"]
     readonly_fields = ["last_login", "date_joined"]
 

@@ -20,10 +20,9 @@ def image_response(sha256: str, *, thumbnail: bool) -> HttpResponse:
         if sha256.isalnum()
         else None
     )
-    own = StoredImage.objects.filter(pk=found and found.pk)
     if thumbnail and found and found.thumbnail:
         return HttpResponse(bytes(found.thumbnail), "image/webp", headers={"Cache-Control": CACHED})
-    if not (found and (image := read_images(own, [sha256]).get(sha256))):
+    if not (found and (image := read_images(StoredImage.objects.filter(pk=found.pk), [sha256]).get(sha256))):
         raise Http404("There is no such image.")
     if not thumbnail:
         return HttpResponse(image.data, image.media_type, headers={"Cache-Control": CACHED})

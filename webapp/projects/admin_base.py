@@ -66,7 +66,7 @@ class CarefulEdits(admin.ModelAdmin[Any]):
         base: Any = super().get_form(request, obj, change=change, **kwargs)
         check = self.check_edit
 
-        class Checked(base):  # type: ignore[misc]
+        class Checked(base):
             def clean(self) -> Any:
                 if changed := changed_since(request.GET.get("version", ""), _values(self)):
                     raise ValidationError(

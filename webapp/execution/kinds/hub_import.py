@@ -157,9 +157,12 @@ def _download(job: HubImport, listing: Listing, file: str, max_rows: int | None)
                 what = f"{file} is" if name == file else f"{file} and its images are"
                 limit = f"the limit of {MAX_DOWNLOAD_BYTES >> 20:,} MiB for a download"
                 raise CoppiceError(f"{what} larger than {limit}.{f' {TAKE_FEWER}' * (name != file)}")
-            options = {"repo_type": "dataset", "revision": listing.commit, "cache_dir": cache}
             try:
-                return Path(HfApi().hf_hub_download(job.repository, name, **options))
+                return Path(
+                    HfApi().hf_hub_download(
+                        job.repository, name, repo_type="dataset", revision=listing.commit, cache_dir=cache
+                    )
+                )
             except Exception as error:
                 raise _hub_error(job.repository, error) from None
 
