@@ -37,6 +37,7 @@ def prepare_data(page, model):
     page.locator("[name='prompt.user']").fill("{{ text }}")
     write_code(page, GAMEABLE)
     press(page, "Create environment")
+    page.wait_for_url(re.compile(r"/environments/\d+/$"))
     environment = page.url
     follow(page, "Preview prompts")
     field(page, "Model").fill(str(model))
@@ -46,6 +47,7 @@ def prepare_data(page, model):
 
 
 def try_the_reward(page):
+    page.wait_for_url(re.compile(r"/environments/\d+/$"))
     environment = page.url
     follow(page, "Reward bench")
     field(page, "Answer").fill("red green blue")

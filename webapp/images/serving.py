@@ -26,7 +26,7 @@ def image_response(sha256: str, *, thumbnail: bool) -> HttpResponse:
         raise Http404("There is no such image.")
     if not thumbnail:
         return HttpResponse(image.data, image.media_type, headers={"Cache-Control": CACHED})
-    own.update(thumbnail=(small := _thumbnail_of(image)))
+    StoredImage.objects.filter(pk=found.pk).update(thumbnail=(small := _thumbnail_of(image)))
     return HttpResponse(small, "image/webp", headers={"Cache-Control": CACHED})
 
 
