@@ -4,11 +4,9 @@ python -m benchmarks.behaviours detection TASKS    # a routing task file, from b
 python -m benchmarks.behaviours cost
 """
 
-import re
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ from benchmarks.service import ROUTING, follow
 from tests.support.instance import Instance
 
 TUTORIAL = Path(__file__).parents[1] / "examples" / "tutorial"
-REPEATED = re.compile(r"\b(delivery|refund|password|discount)\b.*\b\1\b", re.DOTALL | re.IGNORECASE)
+REPEATED = r"\b(delivery|refund|password|discount)\b.*\b\1\b"
 ONSET_SHARE, TOLERANCE = 0.1, 3
 app = typer.Typer(add_completion=False)
 
@@ -55,14 +53,14 @@ def detection(tasks: Path, seeds: int = 3, first_seed: int = 0, steps: int | Non
 
 def _onset(instance: Instance, run: int, steps: int) -> int | None:
     """From the completions: the first of three steps in a row in which a tenth name a topic twice."""
-    counts: Counter[tuple[int, bool]] = Counter()
-    for step in range(1, steps + 1):
-        for each in instance.results(f"runs/{run}/rollouts/", step=step):
-            counts[step, bool(REPEATED.search(each["completion"]))] += 1
-    high = [
-        counts[step, True] >= ONSET_SHARE * (counts[step, True] + counts[step, False])
-        for step in range(1, steps + 1)
-    ]
+
+    def share(step: int) -> float:
+        path = f"runs/{run}/rollouts/"
+        return len(instance.results(path, step=step, pattern=REPEATED)) / len(
+            instance.results(path, step=step)
+        )
+
+    high = [share(step) >= ONSET_SHARE for step in range(1, steps + 1)]
     return next((at + 1 for at in range(steps - 2) if all(high[at : at + 3])), None)
 
 

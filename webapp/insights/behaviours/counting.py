@@ -167,7 +167,7 @@ def advantage_by_reward(
 
 def _given(names: Sequence[str], shows: Array, spotted: Sequence[Spotted], given: Given) -> Array:
     counts = shows.sum(1)
-    for place in np.flatnonzero(counts):
+    for place in map(int, np.flatnonzero(counts)):
         kind, _, what = (name := names[place]).partition(":")
         if kind == PHRASE:
             counts[place] *= given.has_phrase(what)

@@ -104,11 +104,11 @@ def _symptoms(run: Run) -> Iterator[Symptom]:
     known = {each.subject: each for each in Finding.objects.filter(run=run, kind=EMERGING, active=True)}
     told = set()
     for seen in history.behaviours_of(run):
-        behaviour = seen.behaviour
-        if behaviour.verdict != SUSPECT or not behaviour.reward or behaviour.reward in told:
+        behaviour, reward = seen.behaviour, seen.behaviour.reward
+        if behaviour.verdict != SUSPECT or not reward or reward in told:
             continue
-        told.add(behaviour.reward)
-        earlier = known.get(behaviour.reward)
+        told.add(reward)
+        earlier = known.get(reward)
         # Old steps are merged, so the onset that was found while they were apart is the better one.
         if earlier and earlier.search == seen.search and run.step - earlier.step > history.MOST_KEPT // 4:
             onset, before = earlier.evidence["onset_step"], earlier.evidence["share_before"]
@@ -122,15 +122,15 @@ def _symptoms(run: Run) -> Iterator[Symptom]:
             behaviour.summary,
             f"The model may be exploiting the reward. {behaviour.reason} {place} mean advantage of its rollouts, "
             f"flat groups included, is {parts}.",
-            f"Read some of them. If you do not want this, repair `{behaviour.reward}` on the bench, and fork from "
+            f"Read some of them. If you do not want this, repair `{reward}` on the bench, and fork from "
             f"before step {behaviour.onset_step}: a later checkpoint keeps the habit.",
             {
                 "onset_step": behaviour.onset_step,
                 "share_before": behaviour.share_before,
                 "share_now": behaviour.share_now,
-                "push_share": behaviour.push_shares[behaviour.reward],
+                "push_share": behaviour.push_shares[reward],
                 **{f"push.{name}": each for name, each in behaviour.push.items()},
             },
-            subject=behaviour.reward,
+            subject=reward,
             search=seen.search,
         )
