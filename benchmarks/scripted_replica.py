@@ -35,7 +35,7 @@ class ScriptedReplica:
 def install(places: int, call_seconds: float) -> None:
     @asynccontextmanager
     async def open_replica(
-        config: Any, folder: Any, store: Any, first_load: Any, adapter: Any = None
+        config: Any, folder: Any, store: Any, first_load: Any, adapter: Any = None, *, images: bool = False
     ) -> AsyncIterator[ScriptedReplica]:
         await first_load(engine := ScriptedReplica(places, call_seconds))
         yield engine

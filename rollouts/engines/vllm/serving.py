@@ -3,13 +3,10 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rollouts.engines.config import EngineConfig
 from rollouts.engines.weights import CANARY_IDS
-
-if TYPE_CHECKING:
-    from rollouts.modeling.processor import ImageProcessor
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes in which vLLM sets room aside for an adapter."""
@@ -39,8 +36,8 @@ class Serving:
     """The last parts of the adapted layers' names. Without any, the server prepares all its layers."""
     long_rope_from: int | None = None
     """Under LongRoPE, the longest context with which vLLM gives the learner's positions."""
-    processor: "ImageProcessor | None" = None
-    """Of a vision-language model."""
+    processor: Any = None
+    """A vision-language model's `ImageProcessor`. The web process reads this file, and may not import that."""
     takes_images: bool = False
     """Whether the server loads its vision encoder. Without it, it is started anew when an image comes."""
 
