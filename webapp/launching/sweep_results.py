@@ -62,11 +62,11 @@ def variants_of(sweep: Sweep) -> list[Variant]:
     """A run that failed or was stopped half-way would drag the mean of those that went all the way."""
     so_far = {"run": OuterRef("pk"), "step__lte": OuterRef("step")}
     held_out = Evaluation.objects.filter(**so_far).exclude(reward_mean=None).values("reward_mean")
-    rewards = Step.objects.filter(**so_far).values(reward=_value("reward_mean")).exclude(reward=None)
+    rewards = Step.objects.filter(**so_far).annotate(reward=_value("reward_mean")).exclude(reward=None)
     runs = sweep.runs.only("status").annotate(
         held_out=Subquery(held_out.order_by("-step")[:1]),
         best_held_out=Subquery(held_out.order_by("-reward_mean")[:1]),
-        reward=Subquery(rewards.order_by("-step")[:1]),
+        reward=Subquery(rewards.order_by("-step").values("reward")[:1]),
     )
     by_id, variants = {run.pk: run for run in runs}, []
     for number, members in _members(sweep).items():
@@ -74,10 +74,10 @@ def variants_of(sweep: Sweep) -> list[Variant]:
             continue
         succeeded = [run for run in own if run.status == Status.SUCCEEDED]
         counted, settings = succeeded or own, without_seed(members[0].settings)
-        figures = {name: spread_of([getattr(run, name) for run in counted]) for name in FIGURES}
+        last, best, reward = (spread_of([getattr(run, name) for run in counted]) for name in FIGURES)
         ids = [run.pk for run in own], [run.pk for run in counted]
         is_final = bool(succeeded) and all(run.has_ended for run in own)
-        variants.append(Variant(number, _name(members), settings, *ids, is_final, **figures))
+        variants.append(Variant(number, _name(members), settings, *ids, is_final, last, best, reward))
     return variants
 
 
