@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from django.db.models import CASCADE, PROTECT, BigIntegerField, Model, Q, QuerySet, TextField
 from django.db.models.deletion import get_candidate_relations_to_delete
@@ -23,7 +23,7 @@ Rows = QuerySet[Any]
 
 def children(rows: Rows) -> Iterator[Rows]:
     """The rows that go with these, one key away. Lesser jobs go with whatever they were about."""
-    model = rows.model
+    model: Any = rows.model
     if model is Revision:
         yield Preflight.objects.filter(environments__revision__in=rows)
     if model is Run:  # A trial quotes the rollouts that it scored.
@@ -66,7 +66,7 @@ class Family:
         if not others:
             return first
         ids = first.order_by().values("pk").union(*(each.order_by().values("pk") for each in others))
-        return model._base_manager.filter(pk__in=ids)  # type: ignore[no-any-return]
+        return model._base_manager.filter(pk__in=ids)
 
     def jobs(self, *statuses: str) -> Iterator[Job]:
         for model in self._parts:
@@ -83,7 +83,9 @@ class Dependant(NamedTuple):
 def dependants(family: Family) -> list[Dependant]:
     """The records outside the family that could not do without it, each once."""
     found: dict[Any, str] = {}
-    inside = {model: set(family.rows(model).values_list("pk", flat=True)) for model in (Run, Environment)}
+    inside: dict[Any, set[int]] = {
+        model: set(family.rows(model).values_list("pk", flat=True)) for model in (Run, Environment)
+    }
     of_checkpoints = [(record, reason) for _, record, reason in _of_checkpoints(family.rows(Checkpoint))]
     for record, reason in (*of_checkpoints, *_of_data(family)):
         if not getattr(record, "deleted_at", None) and record.pk not in inside.get(type(record), ()):
@@ -106,7 +108,8 @@ def _of_checkpoints(checkpoints: Rows) -> Iterator[tuple[int, Model, str]]:
         how = "is a LoRA fork, whose weights rest on" if fork.run.config.get("lora") else "is a fork of"
         yield fork.checkpoint_id, fork.run, f"{how} {steps[fork.checkpoint_id]}"
     for run in Run.objects.filter(checkpoint__in=checkpoints):
-        yield run.checkpoint_id, run, f"evaluates {steps[run.checkpoint_id]}"
+        scored = cast(int, run.checkpoint_id)
+        yield scored, run, f"evaluates {steps[scored]}"
     for jobs in (Run.objects.all(), Preflight.objects.filter(status__in=ACTIVE)):
         for job in _naming_paths(jobs, "config"):
             yield from ((pk, job, f"has {steps[pk]} as its {key}") for key, pk in _named(job.config, paths))

@@ -43,7 +43,7 @@ class Busy(Exception):
 
 
 def pending(model: Any) -> QuerySet[Any]:
-    return model._base_manager.exclude(deleted_at=None)  # type: ignore[no-any-return]
+    return model._base_manager.exclude(deleted_at=None)
 
 
 def start() -> None:
@@ -122,7 +122,9 @@ def _purged(record: Any) -> bool:
 def _must_wait(record: Any, family: Family) -> bool:
     if isinstance(record, Project):
         # A request that was under way when it was deleted may have added one.
-        inside = [model._base_manager.filter(project=record) for model in (Run, Environment, Dataset)]
+        inside: list[Any] = [
+            model._base_manager.filter(project=record) for model in (Run, Environment, Dataset)
+        ]
         for rows in inside:
             rows.filter(deleted_at=None).update(deleted_at=timezone.now())
         return any(rows.exists() for rows in inside) or any(family.jobs(*ACTIVE))

@@ -64,7 +64,7 @@ def measure(project_id: int | None = None) -> Storage:
     """Of one project, or of all that the user can see."""
 
     def own(model: Any) -> QuerySet[Any]:
-        return visible(model.objects.filter(**{} if project_id is None else {"project": project_id}))  # type: ignore[no-any-return]
+        return visible(model.objects.filter(**{} if project_id is None else {"project": project_id}))
 
     runs, datasets = _of_runs(own(Run)), _of_datasets(own(Dataset))
     total = sum((each.parts for each in (*runs, *datasets)), Counter[str]())
@@ -73,7 +73,8 @@ def measure(project_id: int | None = None) -> Storage:
     disk = shutil.disk_usage(settings.COPPICE_HOME)
     return Storage(
         {name: total[name] for name in PARTS},
-        *(sorted(each, key=lambda usage: -usage.size_bytes) for each in (runs, datasets)),
+        sorted(runs, key=lambda usage: -usage.size_bytes),
+        sorted(datasets, key=lambda usage: -usage.size_bytes),
         being_freed=sum(visible(pending(model)).count() for model in KINDS.values()),
         disk_bytes=disk.total,
         free_bytes=disk.free,

@@ -41,7 +41,7 @@ def relabel_all(records: Iterable[Labelled], **changes: Any) -> None:
         relabel(record, **changes)
 
 
-def _checked(record: Labelled, field: str, value: Any) -> Any:
+def _checked(record: Any, field: str, value: Any) -> Any:
     if field == "name":
         return "" if record._meta.get_field("name").blank and not value.strip() else checked_name(value)
     if field == "tags":

@@ -124,7 +124,7 @@ class Condition:
         return cls(full_key(match[1]), match[2], match[3].strip().strip("\"'"))
 
     def holds(self, value: Any) -> bool:
-        own, wanted = sort_key("null" if value is None else value), (True, self.text.casefold())
+        own, wanted = sort_key("null" if value is None else value), sort_key(self.text)
         if self.sign == "~":
             return self.text.casefold() in text_of(value).casefold()
         if isinstance(value, bool):

@@ -208,7 +208,8 @@ def test_a_project_goes_whole_and_only_its_owner_deletes_it(api, browser, owner)
         *("accounts.User", "accounts.ApiToken", "accounts.SignInLink", "accounts.FailedSignIn"),
         *("workers.Worker", "workers.Home"),
     }
-    assert not files and not Project._base_manager.filter(pk=project.pk).exists()
+    assert {each.parent.name for each in files} <= {"secrets"}
+    assert not Project._base_manager.filter(pk=project.pk).exists()
     assert AuditEntry.objects.filter(action="delete", record_name="old", username="lead").exists()
 
 

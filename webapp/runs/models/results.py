@@ -1,7 +1,7 @@
 """What a run leaves: steps, evaluations, checkpoints and exports."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from django.db import models
 
@@ -91,7 +91,7 @@ class Checkpoint(Labelled):
     )
     created_at = models.DateTimeField(auto_now_add=True)
 
-    objects = Standing["Checkpoint"]()
+    objects: ClassVar[Standing["Checkpoint"]] = Standing()
 
     class Meta:
         constraints = [
