@@ -10,6 +10,14 @@ from coppice.records import Json, Record
 Kind = Literal["run", "environment", "dataset", "checkpoint", "export", "project"]
 One = int | Record | Mapping[str, Any]
 Some = One | Iterable[One]
+OWN_FIELDS = {
+    "total_steps": "run",
+    "provider": "environment",
+    "row_count": "dataset",
+    "pinned": "checkpoint",
+    "logprob_gap": "export",
+}
+"""A field that only the records of one kind have."""
 
 
 class Labels(TypedDict, total=False):
@@ -29,13 +37,19 @@ def ids_of(kind: str, some: Some) -> list[int]:
     for each in some if isinstance(some, Iterable) and not isinstance(some, Mapping | str) else [some]:
         if isinstance(each, Record) and type(each).__name__.removeprefix("Async").lower() == kind:
             ids.append(each.id)
-        elif isinstance(each, Mapping) and "id" in each:
+        elif isinstance(each, Mapping) and "id" in each and _may_be(kind, each):
             ids.append(each["id"])
         elif hasattr(each, "__index__") and not isinstance(each, bool):
             ids.append(each.__index__())
         else:
             raise CoppiceError(f"{each!r:.100} is no {kind}, nor the id of one.")
     return ids
+
+
+def _may_be(kind: str, record: Mapping[str, Any]) -> bool:
+    kinds = {own for field, own in OWN_FIELDS.items() if field in record}
+    kinds |= {each for each in get_args(Kind) if record.get("kind") == each}  # As a dry run lists them.
+    return kinds <= {kind}
 
 
 def edit(connection: Connection, kind: Kind, some: Some, labels: Labels) -> None:

@@ -43,8 +43,14 @@ def store_archive(*, file: IO[bytes], user: User, project: Project | None = None
 
 
 def check_archives(spec: Mapping[str, Any], project_id: int) -> None:
-    for field, digest in archives_of(spec).items():
-        if not FileArchive.objects.filter(project=project_id, digest=digest).exists():
+    """None of them is freed with a deleted environment until the caller's transaction ends."""
+    for field, digest in sorted(archives_of(spec).items(), key=lambda each: each[1]):
+        with transaction.atomic():
+            found = FileArchive.objects.filter(project=project_id, digest=digest).select_for_update(
+                no_key=True
+            )
+            is_stored = found.exists()
+        if not is_stored:
             problem = "The environment's project has no files with this hash. Upload them to that project."
             raise InvalidInput({field: problem})
 

@@ -23,6 +23,8 @@ from django.utils import timezone
 
 from rollouts.environment_files import archives_of
 from webapp.accounts.models import Project
+from webapp.automation.models import Delivery
+from webapp.automation.webhooks.messages import occasions_of
 from webapp.environments.models import Dataset, Environment, FileArchive, Revision
 from webapp.housekeeping.graph import Family, children
 from webapp.housekeeping.kinds import KINDS, title_of
@@ -109,7 +111,9 @@ def _purged(record: Any) -> bool:
     rows = type(record)._base_manager.filter(pk=record.pk)
     _remove_files(record)  # First, since a full disk may be why it was deleted.
     if isinstance(record, Environment):
-        _drain(_archives_only_of(family.rows(Revision), record))
+        _free_archives(family.rows(Revision), record.project_id)
+    if isinstance(record, Run):  # They quote its errors and its findings, and those quote its rollouts.
+        _drain(Delivery.objects.filter(occasion__startswith=occasions_of(record.pk)))
     for each in children(rows):
         _drain(each)
     _free_unused(record)
@@ -169,19 +173,22 @@ def _batch() -> Iterator[None]:
         yield
 
 
-def _archives_only_of(revisions: QuerySet[Revision], environment: Environment) -> QuerySet[FileArchive]:
-    digests = {each for revision in revisions for each in archives_of(revision.spec).values()}
-    others: list[Any] = [
-        Revision.objects.filter(environment__project=environment.project_id).exclude(pk__in=revisions)
+def _free_archives(revisions: QuerySet[Revision], project_id: int) -> None:
+    """Each goes whole, since an upload of the same files would reuse what a crash had left of it."""
+    users: list[Any] = [
+        Revision.objects.filter(environment__project=project_id, environment__deleted_at=None)
     ]
-    others += [
+    users += [
         model._base_manager.filter(status__in=ACTIVE) for model in job_models() if hasattr(model, "spec")
     ]
-    specs = [rows.alias(text=Cast("spec", TextField())) for rows in others]
-    unused = [
-        each for each in digests if not any(rows.filter(text__contains=each).exists() for rows in specs)
-    ]
-    return FileArchive.objects.filter(project=environment.project_id, digest__in=unused)
+    specs = [rows.alias(text=Cast("spec", TextField())) for rows in users]
+    for digest in {each for revision in revisions for each in archives_of(revision.spec).values()}:
+        archive = FileArchive.objects.filter(project=project_id, digest=digest).only("pk")
+        with _batch():  # Whoever is about to name it holds its row, so the lock comes before the look.
+            if archive.select_for_update() and not any(
+                rows.filter(text__contains=digest).exists() for rows in specs
+            ):
+                archive.delete()
 
 
 def _free_unused(record: Model) -> None:

@@ -21,6 +21,7 @@ def serve(checkpoint: Checkpoint, *, user: User, idle_minutes: int | None = IDLE
     """The checkpoint's endpoint. If it has one already, that one takes the new `idle_minutes`."""
     if idle_minutes is not None and not 1 <= idle_minutes <= MAX_IDLE_MINUTES:
         raise InvalidInput({"idle_minutes": f"It must be from 1 to {MAX_IDLE_MINUTES}, or null."})
+    checkpoint.hold()  # Nobody could see, or stop, the endpoint of one that had just been deleted.
     endpoint, is_new = Endpoint.objects.filter(status__in=ACTIVE).update_or_create(
         checkpoint=checkpoint,
         requested="",

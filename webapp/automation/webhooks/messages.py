@@ -43,9 +43,14 @@ def trial_message(webhook: Webhook) -> Message:
     return Message(TEST, f"test {secrets.token_hex(8)}", timezone.now(), "A test from Coppice", data)
 
 
+def occasions_of(run_id: int) -> str:
+    """How the occasion of each message about this run begins."""
+    return f"run {run_id} event "
+
+
 def message_of(event: Event, run: Run) -> Message | None:
     """None for an event that webhooks are not told of."""
-    occasion = f"run {run.pk} event {event.seq}"
+    occasion = f"{occasions_of(run.pk)}{event.seq}"
     if event.type == "finding":
         finding = {name: event.data.get(name) for name in ("kind", "title", "text", "advice", "step")}
         summary, data = f"{run.name}: {finding['title']}", {"run": _described(run), "finding": finding}
