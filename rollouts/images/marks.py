@@ -25,9 +25,9 @@ class Marks:
     def __init__(self) -> None:
         self._images: dict[str, Part] = {}
 
-    def put_in(self, value: Any) -> Any:
-        """A JSON value with a short text in place of each image."""
-        return replaced(value, self._mark, is_image)
+    def put_in(self, value: Any, *, urls: bool = True) -> Any:
+        """A JSON value with a short text in place of each image. Without `urls`, only a reference is one."""
+        return replaced(value, self._mark, is_image if urls else is_reference)
 
     def content(self, text: str) -> Content:
         """With an image for each of its own marks."""

@@ -49,6 +49,7 @@ class Tasks:
         self.with_images: list[int] = []
         """After `check`: the tasks whose prompt has an image."""
         self._unshown: dict[str, int] = {}
+        self._with_url: int | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -99,6 +100,8 @@ class Tasks:
         for index in range(len(self)):
             self._note_images(task := self[index])
             messages = text_messages(task.messages)
+            if self._with_url is None and any("data:image/" in str(each.get("content")) for each in messages):
+                self._with_url = index
             self._by_roles[tuple(each["role"] for each in messages)] = index
             if any(may_be_templated(each) for each in messages):
                 self._with_markup.add(index)
@@ -110,9 +113,8 @@ class Tasks:
     def _note_images(self, task: Task) -> None:
         if shown := hashes_in(task.messages):
             self.with_images.append(task.index)
-        if (
-            self.spec.provider.kind == "single_turn"
-        ):  # Any other provider is given the row, and may show them.
+        # Any other provider is given the row, and may show them.
+        if self.spec.provider.kind == "single_turn":
             for column, value in task.row.items():
                 for image in references_in(value, is_image):
                     if not shown or (is_reference(image) and image["sha256"] not in shown):
@@ -125,6 +127,11 @@ class Tasks:
             f"{index}. Name it in prompt.images, or in hidden_columns if it is only for rewards."
             for column, index in self._unshown.items()
         ]
+        if self._with_url is not None:
+            found.append(
+                f"The prompt of task {self._with_url} of dataset '{self.name}' has an image's data: URL as text. "
+                "To show the image instead, name its column in prompt.images."
+            )
         if self.spec.prompt and self.spec.prompt.images and (lacking := len(self) - len(self.with_images)):
             found.append(f"{lacking:,} of the {len(self):,} tasks of dataset '{self.name}' have no image.")
         for name in dict.fromkeys(self.spec.answer_columns()):

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from rollouts.errors import CoppiceError
 from rollouts.images.content import Content, is_image_part
 from rollouts.images.image import BadImage
 from rollouts.images.marks import Marks
+from rollouts.prompts.columns import column_of
 from rollouts.prompts.images import with_images
 from rollouts.prompts.template_host import jinja, rendered
 from rollouts.prompts.template_process import TemplateProcess
@@ -124,11 +126,15 @@ def render(template: str, row: Row) -> str:
         raise CoppiceError(f"the template failed: {error}") from None
 
 
-def render_content(template: str, row: Row) -> Content:
-    """An image that the template writes stands there as an image."""
+def render_content(template: str, row: Row, image_columns: Iterable[str] = ()) -> Content:
+    """An image that the template writes stands there as an image. A `data:` URL is one only in `image_columns`."""
     marks, named = Marks(), _names_in(template)
+    with_urls = {column_of(name, row) for name in image_columns}
     try:
-        marked = marks.put_in(row if "row" in named else {name: row[name] for name in named if name in row})
+        marked = {
+            name: marks.put_in(row[name], urls=name in with_urls)
+            for name in (row if "row" in named else named & row.keys())
+        }
     except BadImage as error:
         raise CoppiceError(f"the template was given no usable image. {str(error).rstrip('.')}") from None
     return marks.content(render(template, marked))
@@ -142,11 +148,14 @@ def _names_in(template: str) -> frozenset[str]:
 def opening_messages(prompt: Prompt | None, row: Row, *, from_columns: bool = True) -> list[Message]:
     """Without `from_columns`, only what the templates say, which may be nothing."""
     prompt = prompt or _NO_PROMPT
-    system = [{"role": "system", "content": render_content(prompt.system, row)}] if prompt.system else []
+    system = (
+        [{"role": "system", "content": render_content(prompt.system, row, prompt.images)}]
+        if prompt.system
+        else []
+    )
     if prompt.user:
-        return with_images(
-            [*system, {"role": "user", "content": render_content(prompt.user, row)}], row, prompt.images
-        )
+        user = {"role": "user", "content": render_content(prompt.user, row, prompt.images)}
+        return with_images([*system, user], row, prompt.images)
     if not from_columns and not prompt.images:
         return system
     column = next((name for name in PROMPT_COLUMNS if row.get(name) is not None), None)

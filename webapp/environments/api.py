@@ -18,6 +18,7 @@ from rollouts.errors import InvalidInput
 from webapp.api.downloads import AnyAccept, one_by_one
 from webapp.api.filters import ProjectRecordFilters, WholeNumber
 from webapp.api.generics import ListWithin
+from webapp.api.paging import Paging
 from webapp.api.serializers import validated
 from webapp.environments import serializers, services
 from webapp.environments.archives import parts_of, store_archive
@@ -36,11 +37,14 @@ from webapp.environments.models import (
 )
 from webapp.environments.subsets import copy_without, split_dataset
 from webapp.housekeeping.api import Deletes, Relabels
+from webapp.images.inlining import how_many_fit, inlined
+from webapp.images.store import images_of
 from webapp.launching.previews import start_preview
 from webapp.projects.api_base import Records
 from webapp.projects.relabelling import LabelFilters, relabel
 from webapp.projects.services import usual_project
 from webapp.records import LABEL_FIELDS
+from webapp.tables import MAX_BYTES
 
 
 class LabelledFilters(LabelFilters, ProjectRecordFilters):
@@ -68,11 +72,33 @@ class Datasets(mixins.ListModelMixin, Relabels, Deletes, Records):
         return dataset_download(self.get_object())
 
 
+class RowPaging(Paging):
+    """Puts the images into a page's rows, and ends it early where they are more than one file may hold."""
+
+    most = Paging.max_page_size
+
+    def get_page_size(self, request: Request) -> int:
+        return min(super().get_page_size(request) or self.most, self.most)
+
+    def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> Any:
+        page: Any = super().paginate_queryset(queryset, request, view)
+        if not page or not (dataset := page[0].dataset).image_columns:
+            return page
+        stored = images_of(dataset.project_id)
+        self.most = how_many_fit([task.data for task in page], stored, MAX_BYTES)
+        if self.most < len(page):
+            page = super().paginate_queryset(queryset, request, view)
+        for task, row in zip(page, inlined([task.data for task in page], stored), strict=True):
+            task.data = row
+        return page
+
+
 class Rows(ListWithin):
-    """A dataset's rows, in the order of its file."""
+    """A dataset's rows, in the order of its file. An image is a `data:` URL."""
 
     queryset = Task.objects.all()
     serializer_class = serializers.RowSerializer
+    pagination_class = RowPaging
     parent, parent_lookup, ordering = Dataset, "dataset", ["index"]
 
 

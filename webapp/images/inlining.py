@@ -1,11 +1,12 @@
 """Puts images into what is downloaded, so that the file is whole elsewhere and can be uploaded again."""
 
+from itertools import accumulate
 from typing import Any
 
 from django.db.models import QuerySet
 
 from rollouts.images.content import openai_messages
-from rollouts.images.references import Reference, is_reference, replaced, with_urls
+from rollouts.images.references import Reference, hashes_in, is_reference, references_in, replaced, with_urls
 from webapp.images.models import StoredImage
 from webapp.images.store import with_images
 
@@ -15,6 +16,13 @@ def inlined(value: Any, stored: QuerySet[StoredImage]) -> Any:
     return with_urls(
         replaced(with_images(value, stored), lambda each: openai_messages([each])[0], _shows_images)
     )
+
+
+def how_many_fit(values: list[Any], stored: QuerySet[StoredImage], limit: int) -> int:
+    """How many of the first have at most `limit` bytes of images as base64, and at least one. No image is read."""
+    sizes = dict(stored.filter(sha256__in=hashes_in(values)).values_list("sha256", "size"))
+    totals = accumulate(sum(sizes[each["sha256"]] for each in references_in(value)) for value in values)
+    return max(1, sum(total * 4 // 3 <= limit for total in totals))
 
 
 def _shows_images(value: Any) -> bool:

@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import Any
 
 from rollouts.chat.json_values import read_json
-from rollouts.errors import TooLarge
+from rollouts.errors import InvalidInput, TooLarge
 from rollouts.images.content import is_image_part
 from rollouts.images.image import BadImage, Image, is_image_file, is_image_url
 from rollouts.images.references import Reference, is_reference
-from rollouts.prompts.templates import TOOLS_COLUMN
+from rollouts.prompts.templates import PROMPT_COLUMNS, TOOLS_COLUMN
 from webapp.tables.table import MAX_DEPTH, Table, invalid, nests_deeper, quoted, row_name, too_large
 
 MAX_IMAGE_SECONDS = 600
@@ -24,6 +24,11 @@ _SUFFIX = r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif)"
 IMAGE_NAME = re.compile(rf"{_SUFFIX}\s*\Z", re.IGNORECASE)
 _HOLDS_IMAGES = re.compile(rf"""data:image|{_SUFFIX}["']""", re.IGNORECASE)
 _PARQUET_BYTES = "data:application/octet-stream;base64,"
+_OTHER_FORMAT = re.compile(
+    r"(?i:data:image/(?!png|jpe?g|webp))|data:[^,]{0,200};base64,(R0lGOD|Qk|SUkq|TU0A|AAA)"
+)
+"""By its label, or as GIF, BMP, TIFF, ICO and AVIF begin."""
+_IMAGE_COLUMN = re.compile(r"image|img|picture|photo|screenshot", re.IGNORECASE)
 _BEGINNINGS = ("data:", "DATA:", "http://", "https://", "[", "{")
 Place = tuple[str, ...]
 """A column, and the keys within it."""
@@ -61,38 +66,61 @@ def plain_name(name: str) -> str:
 
 
 def find_images(table: Table, files: ImageFiles | None = None) -> bool:
-    """Changes the rows in place, and says whether any has an image. Raises `InvalidInput`, naming the row."""
+    """Changes the rows in place, and says whether any has an image. Raises `InvalidInput`, naming the row.
+
+    A table without `files` may well be meant as text. So a column of it changes only if all of it can.
+    """
     finder = _Finder(files)
+    changed: dict[str, dict[int, Any]] = {}
+    texts: set[str] = set()
     for index, row in enumerate(table.rows):
         finder.index = index
         for column, value in row.items():
             # Most cells are plain text, and there may be millions.
             if isinstance(value, str) and not files and not value.startswith(_BEGINNINGS):
-                continue
-            if isinstance(value, str | list | dict) and column != TOOLS_COLUMN:
-                row[column] = finder.cell(value, (column,))
+                if column not in texts and value.strip():
+                    texts.add(column)
+            elif isinstance(value, str | list | dict) and column != TOOLS_COLUMN:
+                before, found = finder.count, finder.cell(value, (column,))
+                if finder.count > before:
+                    changed.setdefault(column, {})[index] = found
     for place, problem in finder.doubts.items():
-        if place in finder.places:
+        if files and place in finder.places:
             raise invalid(problem)
-    return bool(finder.places)
+    mixed = set() if files else {*finder.doubts, *finder.texts, *((column,) for column in texts)}
+    for place, refusal in finder.broken.items():
+        if place not in mixed and _is_for_images(place):
+            raise refusal
+    kept = {place[0] for place in (mixed & finder.places) | finder.broken.keys()}
+    for column in changed.keys() - kept:
+        for index, found in changed[column].items():
+            table.rows[index][column] = found
+    return any(place[0] not in kept for place in finder.places)
+
+
+def _is_for_images(place: Place) -> bool:
+    return place[0] in PROMPT_COLUMNS or any(map(_IMAGE_COLUMN.search, place))
 
 
 class _Finder:
     def __init__(self, files: ImageFiles | None) -> None:
         self._files, self._deadline = files, time.monotonic() + MAX_IMAGE_SECONDS
-        self.index, self._count = 0, 0
+        self.index, self.count = 0, 0
         self.places: set[Place] = set()
         """Where some row has an image."""
         self.doubts: dict[Place, str] = {}
         """The first value of each place that may be meant as an image and is none. It counts among `places`."""
+        self.texts: set[Place] = set()
+        self.broken: dict[Place, InvalidInput] = {}
 
     def cell(self, value: Any, place: Place) -> Any:
         """A spreadsheet's cell can hold a list only as text: JSON, or Python's as pandas writes it."""
-        if not (isinstance(value, str) and value.startswith(("[", "{")) and _HOLDS_IMAGES.search(value)):
+        is_json = isinstance(value, str) and value.startswith(("[", "{"))
+        if not (is_json and (self._files or _is_for_images(place)) and _HOLDS_IMAGES.search(value)):
             return self._value(value, place)
-        parsed, before = _parsed(value), self._count
+        parsed, before = _parsed(value), self.count
         found = value if nests_deeper(parsed, MAX_DEPTH) else self._value(parsed, place)
-        return found if self._count > before else value
+        return found if self.count > before else value
 
     def _value(self, value: Any, place: Place) -> Any:
         if isinstance(value, list):
@@ -115,9 +143,9 @@ class _Finder:
     def _part(self, part: dict[str, Any], place: Place) -> Reference | None:
         """As OpenAI, Anthropic, transformers or a `datasets` image column has it."""
         if isinstance(content := part.get("bytes"), str):
-            if is_image_url(content):
+            if is_image_url(content) or _OTHER_FORMAT.match(content):
                 return self._image(content, place)
-            if IMAGE_NAME.search(str(part.get("path"))) or _begins_as_image(content):
+            if _is_for_images(place) or IMAGE_NAME.search(str(part.get("path"))) or _begins_as_image(content):
                 return self._checked(lambda: Image.from_bytes(_bytes_in(content)), place)
             return self._doubt(place, "the image is no PNG, JPEG or WebP file")
         if isinstance(data := part.get("data"), str):
@@ -131,8 +159,7 @@ class _Finder:
         return None
 
     def _image(self, text: str, place: Place) -> Reference | None:
-        # SVG is text, which a model may well be asked to read or write.
-        if (is_image_url(text) and text[11:14].lower() != "svg") or _begins_as_image(text):
+        if (is_image_url(text) and not _OTHER_FORMAT.match(text)) or _begins_as_image(text):
             return self._checked(lambda: Image.from_url(text), place)
         if text.startswith("data:") and " " not in text[:40]:
             return self._doubt(place, "the image is no PNG, JPEG or WebP file in a base64 data: URL")
@@ -143,6 +170,8 @@ class _Finder:
         if (files := self._files) and IMAGE_NAME.search(text[-20:]):
             found = self._checked(lambda: files.image(text), place, f"{quoted(text)}: ")
             return found or self._doubt(place, f"there is no file {quoted(text)} among the images")
+        if text.strip():
+            self.texts.add(place)
         return None
 
     def _checked(self, read: Callable[[], Image | None], place: Place, name: str = "") -> Reference | None:
@@ -153,10 +182,14 @@ class _Finder:
                 return None
         except BadImage as error:
             cause = " ".join(error.problems.values()).removesuffix(".")
-            refusal = too_large if isinstance(error, TooLarge) else invalid
-            raise refusal(f"{self._where(place)}: {name}{cause[0].lower()}{cause[1:]}") from None
+            refuse = too_large if isinstance(error, TooLarge) else invalid
+            refusal = refuse(f"{self._where(place)}: {name}{cause[0].lower()}{cause[1:]}")
+            if self._files:
+                raise refusal from None
+            self.broken.setdefault(place, refusal)
+            return None
         self.places.add(place)
-        self._count += 1
+        self.count += 1
         return Reference(image)
 
     def _doubt(self, place: Place, problem: str) -> Any:

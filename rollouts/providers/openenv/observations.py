@@ -106,7 +106,7 @@ def _from_pixels(value: Any) -> Any:
 def _shown(config: OpenEnvSettings, observation: dict[str, Any]) -> Any:
     if config.observation_template:
         try:
-            return render_content(config.observation_template, observation)
+            return render_content(config.observation_template, observation, image_columns=observation)
         except CoppiceError as error:
             raise CoppiceError(f"In observation_template, {error}. {_fields(observation)}") from None
     if config.observation_field:

@@ -99,7 +99,7 @@ async def played(tasks, sampler, size=1, *, demonstrated=False):
             [A, B, text("?")],
         ),
         (
-            {"user": "Is {{ p }} {{ 'like' | upper }} {{ r }}"},
+            {"user": "Is {{ p }} {{ 'like' | upper }} {{ r }}", "images": ["r"]},
             {"p": A, "r": DOG.url},
             [text("Is "), A, text(" LIKE "), B],
         ),
@@ -117,6 +117,14 @@ async def played(tasks, sampler, size=1, *, demonstrated=False):
 def test_a_rows_images_stand_where_they_were_meant_to(prompt, row, content):
     tasks = tasks_of(row, prompt=prompt)
     assert (tasks[0].messages[-1]["content"], tasks.warnings()) == (content, [])
+
+
+def test_a_url_that_a_row_holds_as_text_is_written_as_text():
+    row = {"icon": CAT.url, "broken": CAT.url[:99]}
+    tasks = tasks_of(row, prompt={"user": "{{ icon }} {{ row.broken | length }}"})
+    tasks.check_against(scripted_sampler([]).chat)
+    assert tasks[0].messages == [{"role": "user", "content": f"{CAT.url} 99"}]
+    assert "data: URL as text" in tasks.warnings()[-1]
 
 
 def test_no_image_of_a_row_is_dropped_in_silence():

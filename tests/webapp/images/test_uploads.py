@@ -124,7 +124,7 @@ REFUSED = {
     "pixels": (second(encoded((8000, 8000), "PNG")), "limit is 50,000,000"),
     "bytes": (second(A.data + bytes(20 * 2**20)), "limit of 20 MiB"),
     "base64": (jsonl({"picture": A.url}, {"picture": "data:image/png;base64,!!"}), "not valid base64"),
-    "url": (jsonl({"picture": A.url}, {"picture": "http://localhost/b.png"}), "never fetched"),
+    "url": ({"t.csv": "picture\na.png\nhttp://localhost/b.png", "a.png": A.data}, "never fetched"),
     "parquet": (parquet(picture=[{"bytes": each, "path": None} for each in (A.data, b"junk")]), "no PNG"),
 }
 
@@ -137,19 +137,44 @@ def test_a_bad_image_is_refused_with_its_row(case):
     assert isinstance(raised.value, TooLarge) == ("limit" in cause)
 
 
+def test_text_that_holds_some_images_loads_as_it_was_written():
+    gif = encoded((4, 4), "GIF")
+    mislabelled = f"data:image/png;base64,{base64.b64encode(gif).decode()}"
+    columns = {
+        "favicon": [A.url, "data:image/png;base64,!!"],
+        "icon": [A.url, mislabelled.replace("png", "gif", 1)],
+        "image": [A.url, mislabelled],
+        "image_url": [A.url, "http://localhost/b.png"],
+        "prompt": [A.url[:99], "Hello"],
+        "page": [{"src": A.url}, {"src": "/b.png"}],
+        "scraped": [json.dumps({"icon": A.url}), ""],
+    }
+    rows = [{name: cells[index] for name, cells in columns.items()} for index in range(2)]
+    found = read(jsonl(rows[0] | {"scan": B.url}, rows[1] | {"scan": ""}))
+    assert found == [rows[0] | {"scan": named(B)}, rows[1] | {"scan": ""}]
+    photos = parquet(photo=[{"bytes": A.data, "path": "a.png"}, {"bytes": gif, "path": "b.gif"}])
+    assert [row["photo"]["path"] for row in read(photos)] == ["a.png", "b.gif"]
+
+
 def test_images_that_no_row_names_are_not_dropped_in_silence():
     with pytest.raises(InvalidInput, match=r"no row names any .* 'a.png'"):
         read({"t.csv": "picture\nelsewhere/a.png\n", "a.png": A.data})
 
 
-def test_an_image_is_stored_once_and_goes_with_splits_and_downloads(api):
+def test_an_image_is_stored_once_and_goes_with_splits_and_downloads(api, monkeypatch):
     images = SimpleUploadedFile(
         "i.zip", zipped({"a.png": A.data, "b.jpg": B.data, "copy.png": A.data}).read()
     )
     table = b"question,picture\nWhich?,a.png\nWhich?,b.jpg\nWhich?,copy.png\n"
     path = f"datasets/{api.upload(table, images=images).json()['id']}"
     assert StoredImage.objects.count() == 2
-    assert [row["data"]["picture"] for row in api.results(f"{path}/rows/")] == [named(A), named(B), named(A)]
+    assert [row["data"]["picture"] for row in api.results(f"{path}/rows/")] == [A.url, B.url, A.url]
+    monkeypatch.setattr("webapp.environments.api.MAX_BYTES", len(A.url + B.url))
+    page = api.get(f"{path}/rows/").json()
+    assert [[row["index"] for row in each["results"]] for each in (page, api.get(page["next"]).json())] == [
+        [0, 1],
+        [2],
+    ]
     assert api.get(f"images/{B.sha256}/").content == B.data
     # The same question about another image is another task.
     assert [match["rows"] for match in api.get(f"{path}/duplicates/").json()["matches"]] == [[0, 2]]
