@@ -14,7 +14,7 @@ from rollouts.sandbox import archives, building, codebase
 from trainer.config import RunConfig
 from trainer.config.run import MAX_ROLLOUTS_IN_FLIGHT
 from trainer.config.sections import EvalSettings, LoraConfig
-from webapp import errors, settings
+from webapp import errors, records, settings
 from webapp.accounts import services, signing_in
 from webapp.api import json_bodies, paging
 from webapp.claims import api as claims
@@ -22,9 +22,11 @@ from webapp.claims import relay
 from webapp.curation import saved_searches
 from webapp.execution import log_file
 from webapp.execution.kinds import hub_import
+from webapp.housekeeping import kinds
 from webapp.launching import run_files
 from webapp.run_files import grids, run_file, secrets, yaml_file
 from webapp.runs import consumers, feed
+from webapp.runs import table as run_table
 from webapp.tables import images as table_images
 from webapp.tables import parquet_process, table, upload, workbook
 
@@ -68,6 +70,9 @@ def test_the_page_states_the_limits_of_the_code():
         "Failed sign-ins for a name": [signing_in.PER_NAME, window],
         "A token's life": [services.MAX_TOKEN_DAYS],
         "Results on a page": [paging.Paging.max_page_size],
+        "A record's tags; its notes": [records.MAX_TAGS, records.MAX_TAG_LENGTH, records.MAX_NOTES_LENGTH],
+        "Records that one request edits or deletes": [kinds.MAX_CHOSEN],
+        "Columns and filters of the table of runs": [run_table.MAX_COLUMNS, run_table.MAX_CONDITIONS],
         "A name": [errors.MAX_NAME_LENGTH],
         "A run file that is pasted or posted": [run_files.MAX_BYTES, run_files.MAX_VALUES],
         "A run file for `coppice run`": [yaml_file.MAX_VALUES],
