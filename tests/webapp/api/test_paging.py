@@ -20,7 +20,7 @@ def test_pages_hold_100_and_lead_through_every_row(api):
 @pytest.fixture
 def several_of_each(api, run, definition, store_group):
     for number in range(1, 5):
-        api.upload(b"text\nhello\n")
+        api.upload(b"text\nhello\n", reuse=False)
         environment = api.create("environments/", **definition)["id"]
         api.patch(f"environments/{run.first.revision.environment_id}/", {"max_concurrency": number})
         api.create("runs/", name="r", environment=environment, config={"model": "m"})
