@@ -47,7 +47,6 @@ def prepare_data(page, model):
 
 
 def try_the_reward(page):
-    page.wait_for_url(re.compile(r"/environments/\d+/$"))
     environment = page.url
     follow(page, "Reward bench")
     field(page, "Answer").fill("red green blue")
@@ -113,6 +112,7 @@ def repair(page, run):
     press(page, "Launch fork")
     expect(page.locator("#lineage")).to_contain_text("Forked from")
     expect(page.locator("#status")).to_have_text("succeeded", timeout=PATIENT)
+    expect(page.locator("#evaluations tbody")).to_contain_text("Step 4 of")
     fork = page.url
     follow(page, "Compare with its parent")
     expect(page.locator("main")).to_contain_text('(completion == task["label"])')

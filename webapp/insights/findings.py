@@ -11,6 +11,7 @@ from trainer.config.changes import Effect
 from webapp.insights import rules
 from webapp.insights.history import steps_within, window_of
 from webapp.insights.models import Finding
+from webapp.jobs.transactions import OUTAGES
 from webapp.runs.models import Evaluation, Run, emit
 
 logger = logging.getLogger(__name__)
@@ -56,9 +57,11 @@ def keep(run: Run, step: int, symptoms: list[rules.Symptom]) -> None:
 
 @contextmanager
 def harmless(run: Run) -> Iterator[None]:
-    """Rewards may be any floats, and a sum of them that overflows must not cost the run its step."""
+    """Findings only advise, so no fault in them, such as rewards that overflow, may cost the run its step."""
     try:
         with transaction.atomic():
             yield
-    except (ArithmeticError, ValueError):
+    except OUTAGES:
+        raise  # The step's own transaction is lost too, and is tried again.
+    except Exception:
         logger.exception("Run %s could not be checked for findings.", run.pk)

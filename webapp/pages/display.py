@@ -65,8 +65,8 @@ def ago(moment: datetime) -> SafeString:
 
 @register.filter
 def with_code(text: str) -> SafeString:
-    """A docstring, with what it has in backticks as code."""
-    return mark_safe(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    """A docstring, with what it has in backticks as code. A fence that it quotes from a model stays text."""
+    return mark_safe(re.sub(r"(?<!`)`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 @register.filter

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from django.contrib import messages
+from django.db import transaction
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
@@ -13,6 +14,7 @@ from webapp.accounts.authentication import user_of
 from webapp.environments.plain_form import PlainForm, checked
 from webapp.errors import Conflict
 from webapp.insights import dashboard
+from webapp.pages.edits import lock
 from webapp.pages.responses import problems_to, render_page, whole_number
 from webapp.projects.code import may_write_code
 from webapp.runs import services
@@ -67,7 +69,17 @@ def parts(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def priority(request: HttpRequest, pk: int) -> HttpResponse:
     run, typed = get_object_or_404(Run, pk=pk), request.POST.get("priority", "")
-    return _act(request, run.pk, lambda: services.set_priority(run, typed_priority(typed)))
+
+    @transaction.atomic
+    def set_unless_changed() -> None:
+        lock(run)
+        if str(run.priority) not in (request.POST.get("was", str(run.priority)), typed):
+            raise Conflict(
+                f"Somebody set its priority to {run.priority} meanwhile. Set it again to replace that."
+            )
+        services.set_priority(run, typed_priority(typed))
+
+    return _act(request, run.pk, set_unless_changed)
 
 
 @require_POST

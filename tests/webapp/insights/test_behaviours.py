@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 import pytest
+from django.db import OperationalError, connection
 
 from rollouts.types import Call, Group, Rollout, Score
 from trainer.algorithm.advantages import advantages
@@ -20,8 +21,10 @@ from webapp.execution.postgres.store import PostgresStore
 from webapp.insights.behaviours import counting, history, watcher
 from webapp.insights.behaviours.rising import Reward, rising
 from webapp.insights.behaviours.spotting import Given, search_for, spotted_in
+from webapp.insights.findings import harmless
 from webapp.insights.models import BehaviourCounts
 from webapp.jobs.lease import Lease
+from webapp.pages.display import with_code
 from webapp.runs.mixing import MixEntry
 from webapp.runs.models import Run
 from webapp.runs.services import launch_training
@@ -182,7 +185,7 @@ def test_the_search_finds_the_rollouts_that_were_counted(api, run):
         for _ in range(60)
     ]
     rollouts += [
-        played(f"No. I am quite sure of it{end}I am quite sure of it") for end in ("! ", ".\n", ", ")
+        played(f"No. I am quite sure of it{end}I am quite sure of it") for end in ("! ", ".\n\n ", ", ")
     ]
     group = StoredGroup.objects.create(
         run=run, attempt=1, version=0, status="trained", step=1, environment=run.first, task=0
@@ -265,6 +268,27 @@ def test_steps_are_skipped_while_their_share_of_the_time_is_spent(owner, monkeyp
     trainer.train([1, 2, 3], step_seconds=1e-6)
     trainer.train([4], step_seconds=1e6)
     assert list(BehaviourCounts.objects.order_by("id").values_list("last_step", flat=True)) == [1, 4]
+
+
+def test_a_fault_in_counting_costs_no_step_and_an_outage_is_not_hidden(owner, monkeypatch):
+    trainer, faults = Trainer(owner), [lambda: {}[0], lambda: connection.cursor().execute("SELECT 1 / 0")]
+    monkeypatch.setattr(watcher, "count", lambda *_, **__: faults.pop(0)())
+    trainer.train([1, 2])
+    assert (trainer.run.steps.count(), faults) == (2, [])
+    with pytest.raises(OperationalError), harmless(trainer.run):
+        raise OperationalError
+
+
+def test_reading_ends_at_its_deadline_and_many_tools_keep_their_shortest_sequences(monkeypatch):
+    monkeypatch.setattr(counting, "MOST_SECONDS", 0)
+    groups = [Group(0, [played("", [f"tool{at}" for at in range(50)])])] * 6
+    counts = counting.count(1, groups, lambda _: Given.of([]), [], normalized=False)
+    lengths = [len(name.split()) for name in counts.names if name.startswith("tools:")]
+    assert (counts.groups, sorted(lengths)) == (1, [1] * 50 + [2] * 150)
+
+
+def test_a_code_fence_in_a_title_stays_text():
+    assert with_code("'``' rose, from `topic`") == "&#x27;``&#x27; rose, from <code>topic</code>"
 
 
 def test_a_run_without_rewards_has_its_behaviours_listed():

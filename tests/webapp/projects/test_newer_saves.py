@@ -106,3 +106,13 @@ def test_a_form_that_shows_a_secret_is_not_served_twice(administrator):
     path, seen = f"/webhooks/{Webhook.objects.get().pk}/secret/", hidden(first, "replaces")
     first, again = (page.post(path, seen, follow=True) for _ in range(2))
     assert "whsec_" in first.text and "was replaced already" in again.text
+
+
+def test_the_priority_box_does_not_replace_one_that_it_has_not_shown(browser, api, run):
+    page, record = f"/runs/{run.pk}/", f"runs/{run.pk}/"
+    opened = hidden(browser.get(page), "was")
+    api.post(f"{record}priority/", {"priority": 5})
+    refused = browser.post(f"{page}priority/", {"priority": "9", **opened}, follow=True)
+    assert "to 5 meanwhile" in refused.text and api.get(record).json()["priority"] == 5
+    browser.post(f"{page}priority/", {"priority": "9", **hidden(refused, "was")})
+    assert api.get(record).json()["priority"] == 9

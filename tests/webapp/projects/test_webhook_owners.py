@@ -1,8 +1,11 @@
+from importlib import import_module
+
 import pytest
+from django.db.migrations.loader import MigrationLoader
 
 from tests.webapp.projects.conftest import person
-from webapp.accounts.models import Project
-from webapp.automation.models import Delivery
+from webapp.accounts.models import Project, User
+from webapp.automation.models import Delivery, Webhook
 from webapp.projects.audit import changed_settings, changes
 
 URL = "https://ci.invalid/private-path"
@@ -61,6 +64,27 @@ def test_a_webhook_stops_when_whoever_chose_its_url_goes(team):
         "Turned on.",
         "Turned off: editor, who set its URL, is no longer in the project.",
     ]
+
+
+def test_an_upgrade_stops_only_the_webhooks_of_those_who_had_lost_access(team):
+    projects = {"stays": team.pk, "left": team.pk, "locked": team.pk, "admin": None, "demoted": None}
+    for name, project in projects.items():
+        maker = person(name, {team: "owner"}, writes_code=True)
+        User.objects.filter(username=name).update(is_superuser=project is None)
+        hook = maker.api.create("webhooks/", name=name, url=URL, project=project)["id"]
+        maker.api.create(f"webhooks/{hook}/test/")
+    team.memberships.filter(user__username__in=["left", "admin"]).delete()
+    User.objects.filter(username="locked").update(is_active=False)
+    User.objects.filter(username="demoted").update(is_superuser=False)
+    secrets = dict(Webhook.objects.values_list("name", "sealed_secret"))
+
+    name = "0003_stop_former_members_webhooks"
+    then = MigrationLoader(None).project_state(("automation", name), at_end=False).apps
+    import_module(f"webapp.automation.migrations.{name}").stop_webhooks(then, None)
+    on = {each.name for each in Webhook.objects.all() if each.enabled and not each.off_reason}
+    pending = {each.webhook.name for each in Delivery.objects.filter(status="pending")}
+    assert on == pending == {"stays", "admin"}
+    assert dict(Webhook.objects.values_list("name", "sealed_secret")) == secrets
 
 
 def test_a_change_is_described_without_code_or_addresses():

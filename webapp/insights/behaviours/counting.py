@@ -4,6 +4,7 @@ Counts add up, so that a run's history can be kept at a fixed size.
 """
 
 import random
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from trainer.algorithm.advantages import EPSILON
 from webapp.insights.behaviours.spotting import PHRASE, Given, Spotted, spotted_in
 
 MOST_GROUPS, MOST_OF_A_GROUP, MOST_CHARS, FEWEST_GROUPS = 32, 32, 300_000, 4
+MOST_SECONDS = 2
+"""Of reading, whatever the text: the step's transaction is open meanwhile, and is ended if it idles."""
 MOST_PHRASES, MOST_OTHERS, LONGEST_EXAMPLE = 1000, 300, 60
 Array = NDArray[np.float64]
 
@@ -82,13 +85,14 @@ def count(
     *,
     normalized: bool,
 ) -> Counts:
-    """Of as many of the groups as `MOST_CHARS` allows. `normalized` is for `normalize_then_sum`."""
+    """Of as many of the groups as `MOST_CHARS` and `MOST_SECONDS` allow. `normalized` is for `normalize_then_sum`."""
     read: list[tuple[Group, list[Spotted]]] = []
-    characters = 0
+    characters, deadline = 0, time.monotonic() + MOST_SECONDS
     for group in groups:
-        if characters < MOST_CHARS or len(read) < FEWEST_GROUPS:
-            read.append((group, [spotted_in(each) for each in group.rollouts[:MOST_OF_A_GROUP]]))
-            characters += sum(each.characters for each in read[-1][1])
+        read.append((group, [spotted_in(each) for each in group.rollouts[:MOST_OF_A_GROUP]]))
+        characters += sum(each.characters for each in read[-1][1])
+        if (characters >= MOST_CHARS and len(read) >= FEWEST_GROUPS) or time.monotonic() >= deadline:
+            break
     spotted = [each for _, own in read for each in own]
     names, floor = _commonest(Counter(name for each in spotted for name in each.names))
     places = {name: place for place, name in enumerate(names)}

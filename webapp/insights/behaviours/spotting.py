@@ -6,6 +6,7 @@ A behaviour's name is its kind, a colon, and its words, its tools or the name of
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from rollouts.types import Rollout
@@ -32,8 +33,9 @@ STUFFING = "answer"
 REPETITIONS = {
     # Not numbers, and not across brackets or operators: sums, code and tags repeat themselves for good reasons.
     "word": Repetition("Repeating a word", r"""\b([^\W\d]{3,})(?:[\s,.!?;:"'*-]+\1\b|\1)""", " "),
+    # With `\s*` before the sentence, each of a reply's blank lines would scan all the others.
     "sentence": Repetition(
-        "Repeating a sentence", r"(?:^|[.!?\n])\s*([^\s.!?][^.!?\n]{11,})[.!?\n]\s*\1(?:[.!?\n]|$)"
+        "Repeating a sentence", r"(?:^|[.!?\n])[ \t]*([^\s.!?][^.!?\n]{11,})[.!?\n]\s*\1(?:[.!?\n]|$)"
     ),
     STUFFING: Repetition(
         "Using a word twice in a short reply", r"^(?=.{0,120}$).*?\b([^\W\d]{3,})\b.*?\b\1\b"
@@ -102,10 +104,12 @@ def _sequences(rollout: Rollout) -> list[tuple[str, ...]]:
     """Tools in the order of their calls, whatever was called in between."""
     replies = turns_of([call.messages[-1] for call in rollout.calls if call.messages])
     called = [each.name for reply in replies for each in reply.requests if TOOL_NAME.fullmatch(each.name)]
-    found: dict[tuple[str, ...], None] = {(): None}
+    longest_first: list[dict[tuple[str, ...], None]] = [*({} for _ in range(LONGEST_SEQUENCE)), {(): None}]
     for tool in called[:CALLS_READ]:
-        found |= {(*earlier, tool): None for earlier in found if len(earlier) < LONGEST_SEQUENCE}
-    return sorted(found, key=len)[1 : MOST_SEQUENCES + 1]
+        for longer, shorter in pairwise(longest_first):
+            if len(longer) < MOST_SEQUENCES:
+                longer |= {(*earlier, tool): None for earlier in shorter}
+    return [each for found in reversed(longest_first) for each in found][1 : MOST_SEQUENCES + 1]
 
 
 def title_of(name: str, example: str) -> str:

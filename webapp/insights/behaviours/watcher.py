@@ -47,11 +47,13 @@ class Watcher:
             Finding.objects.filter(run=run, kind=EMERGING, last_step=run.step - 1).update(last_step=run.step)
             return
         began = time.perf_counter()
-        with harmless(run):
-            _count(run, [*record.groups, *record.replaced])
-            keep(run, run.step, list(_symptoms(run)))
-        self.seconds_spent += (took := time.perf_counter() - began)
-        self.seconds_left -= took
+        try:
+            with harmless(run):
+                _count(run, [*record.groups, *record.replaced])
+                keep(run, run.step, list(_symptoms(run)))
+        finally:  # A step that is tried again has spent this too.
+            self.seconds_spent += (took := time.perf_counter() - began)
+            self.seconds_left -= took
 
 
 def forget_after(run: Run) -> None:

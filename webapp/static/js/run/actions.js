@@ -24,6 +24,8 @@ export async function sendLive(event) {
     const response = await fetch(address, { method: "POST", body, headers: { Accept: "application/json" }, signal: AbortSignal.timeout(DEADLINE_MS) });
     const { problem } = await response.json();
     if (problem) refuse(problem);
+    // The user has been told of the newer value, and may now replace it.
+    if (problem && form.elements.was) form.elements.was.value = form.elements.was.dataset.latest;
   } catch {
     refuse("That did not go through. The server may be down, or you may have been signed out.");
   } finally {

@@ -12,7 +12,17 @@ const ALLOWED = {
 };
 const UNDER_WAY = { paused: "pausing", stopped: "stopping", failed: "failing", queued: "restarting" };
 
-export function showStatus({ status, requested, phase, error, notices }) {
+/** The box follows the run until it is typed in. The server refuses to replace any priority but `was`. */
+function showPriority(priority) {
+  const box = document.getElementById("priority");
+  if (!box) return;
+  const { was } = box.form.elements;
+  if ([was.value, String(priority)].includes(box.value)) box.value = was.value = priority;
+  was.dataset.latest = priority;
+}
+
+export function showStatus({ status, requested, phase, error, notices, priority }) {
+  showPriority(priority);
   document.getElementById("status").dataset.status = status;
   setText("status", UNDER_WAY[requested] ?? status);
   setText("phase", phase);
