@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import F, FloatField, Max, OuterRef, Q, Subquery
+from django.db.models import F, FloatField, Max, Q, Subquery
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast, Mod
 from django.db.models.lookups import Exact
@@ -16,6 +16,7 @@ from webapp.jobs.models import Status
 from webapp.launching.models import Sweep, SweepMember
 from webapp.launching.sweeps import without_seed
 from webapp.run_files.grids import Point, describe
+from webapp.runs.listing import RESULTS, steps_so_far
 from webapp.runs.models import Evaluation, Step
 
 HELD_OUT = "held_out"
@@ -60,13 +61,11 @@ def spread_of(values: Sequence[float | None]) -> Spread | None:
 
 def variants_of(sweep: Sweep) -> list[Variant]:
     """A run that failed or was stopped half-way would drag the mean of those that went all the way."""
-    so_far = {"run": OuterRef("pk"), "step__lte": OuterRef("step")}
-    held_out = Evaluation.objects.filter(**so_far).exclude(reward_mean=None).values("reward_mean")
-    rewards = Step.objects.filter(**so_far).annotate(reward=_value("reward_mean")).exclude(reward=None)
+    rewards = steps_so_far().annotate(reward=_value("reward_mean")).exclude(reward=None)
     runs = sweep.runs.only("status").annotate(
-        held_out=Subquery(held_out.order_by("-step")[:1]),
-        best_held_out=Subquery(held_out.order_by("-reward_mean")[:1]),
-        reward=Subquery(rewards.order_by("-step").values("reward")[:1]),
+        held_out=RESULTS["last_held_out_reward"],
+        best_held_out=RESULTS["best_held_out_reward"],
+        reward=Subquery(rewards.values("reward")[:1]),
     )
     by_id, variants = {run.pk: run for run in runs}, []
     for number, members in _members(sweep).items():
@@ -85,9 +84,8 @@ def curves_of(sweep: Sweep, metric: str) -> list[dict[str, Any]]:
     """For each variant: at each step, the spread over those of its runs that have a value there."""
     members = _members(sweep)
     variant_of = {each.run_id: number for number, own in members.items() for each in own}
-    rows: Any = (Evaluation if metric == HELD_OUT else Step).objects.filter(
-        run__in=list(variant_of), step__lte=F("run__step")
-    )
+    rows: Any = Evaluation.objects if metric == HELD_OUT else Step.objects.filter(step__lte=F("run__step"))
+    rows = rows.filter(run__in=list(variant_of))
     last = rows.aggregate(last=Max("step", default=0))["last"]
     if metric != HELD_OUT and (stride := math.ceil(last / MAX_POINTS)) > 1:
         # The same steps of every run, or a point would be the mean of only some.

@@ -7,6 +7,7 @@ from django.contrib.postgres.expressions import ArraySubquery
 from django.db.models import FloatField, Func, OuterRef, Prefetch, Q, QuerySet, Subquery, TextField, Value
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast
+from django.db.models.lookups import Exact
 
 from trainer.config.changes import Effect
 from webapp.environments.models import Environment
@@ -27,7 +28,9 @@ def steps_so_far() -> QuerySet[Step]:
 
 
 def evaluations_so_far() -> QuerySet[Evaluation]:
-    return Evaluation.objects.filter(run=OuterRef("pk"), step__lte=OuterRef("step"))
+    """A run that evaluates a checkpoint stays at step 0, while its result bears the checkpoint's step."""
+    only_evaluates = Exact(Value(Run.Kind.EVALUATION.value), OuterRef("kind"))
+    return Evaluation.objects.filter(Q(step__lte=OuterRef("step")) | Q(only_evaluates), run=OuterRef("pk"))
 
 
 def _metric(name: str) -> QuerySet[Any]:

@@ -123,6 +123,19 @@ def test_results_are_the_mean_and_deviation_over_seeds(api, browser, routing, mo
     assert f"{rewards[:2, 1, -1].mean():.3f}" in page and "2 of 3" in page and "1 run failed" in page
 
 
+def test_evaluations_of_a_checkpoint_have_results_though_their_runs_stay_at_step_0(api, routing):
+    trained = Run.objects.get(pk=api.create("sweeps/", **body(routing, {"seed": [0]}))["runs"][0]["id"])
+    checkpoint = trained.checkpoints.create(attempt=1, step=20, relative_path="20", size_bytes=1)
+    fields = body(routing, {"seed": [0, 1]}) | {"kind": "evaluation", "checkpoint": checkpoint.pk}
+    sweep = api.create("sweeps/", **fields)
+    for run, reward in zip(sweep["runs"], (0.25, 0.75), strict=True):
+        Evaluation.objects.create(run_id=run["id"], attempt=1, step=20, tasks=1, reward_mean=reward)
+        assert api.get(f"runs/{run['id']}/").json()["last_held_out_reward"] == reward
+    (variant,) = api.get(f"sweeps/{sweep['id']}/results/").json()["variants"]
+    assert variant["held_out"] == pytest.approx({"mean": 0.5, "std": 0.125**0.5, "count": 2})
+    assert api.get(f"sweeps/{sweep['id']}/curves/").json()["variants"][0]["mean"] == [0.5]
+
+
 def test_the_form_a_file_a_clone_and_a_preflight_launch_the_same_sweep(browser, routing):
     # `group` is the default, but not under dr_grpo, so it must not be dropped on the way.
     typed = {"config.advantage.scale": "group", "config.steps": "7", "seeds": "1, 2"}
