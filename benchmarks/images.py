@@ -24,7 +24,8 @@ def work_of(steps: int, settings: str) -> Work:
     if 4 * steps > len(rows):
         raise typer.BadParameter(f"There are new images for {len(rows) // 4} steps.")
     environment = {name: recipe["environment"][name] for name in ("prompt", "rewards")}
-    config = {name: recipe["config"][name] for name in ("model", "processor_kwargs", "sampling")}
+    config = {name: recipe["config"][name] for name in ("model", "processor_kwargs")}
+    config |= {"sampling": {"max_tokens": 3}}
     config |= {"steps": steps, "groups_per_step": 4, "group_size": 8, "max_staleness": 0, "shuffle": False}
     config |= {"optimizer": {"learning_rate": 2e-5}, "checkpoints": {"every": None}}
     return Work(environment, config | yaml.safe_load(settings), rows).without_flat_groups()

@@ -22,8 +22,11 @@ config:
   processor_kwargs: {do_image_splitting: false}
   steps: 28
   groups_per_step: 10
-  group_size: 32 # A group shares its image and prompt, so more rollouts cost little.
+  shuffle: false # The digits take turns in the table, so each step has one of each.
+  group_size: 64 # A group shares its image and prompt, so more rollouts cost little.
   max_staleness: 0
-  sampling: {max_tokens: 3, temperature: 1.5} # Or a digit that the model never tries could not be rewarded.
+  # These two keep the model exploring. A digit that it has stopped trying can never be rewarded.
+  sampling: {max_tokens: 3, temperature: 1.5}
+  loss: {name: dppo, kl_beta: 0.2}
   optimizer: {learning_rate: 1e-5, warmup_steps: 3, schedule: linear}
   eval: {every: 7}
