@@ -3,17 +3,17 @@ BIN := .venv/bin
 # Two at a time, with one thread each: torch's thread pools are very slow when they compete.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo install test test-full lint docs gpu-report wheel browser
+.PHONY: demo install test test-full lint docs gpu-report wheel browser bytecode
 
 demo: install
 	exec $(BIN)/coppice up --demo
 
 install: .venv/installed
 
-test: .venv/installed-dev browser
+test: .venv/installed-dev browser bytecode
 	$(PYTEST)
 
-test-full: .venv/installed-dev browser
+test-full: .venv/installed-dev browser bytecode
 	$(PYTEST) -m full
 
 lint: .venv/installed-dev
@@ -46,3 +46,7 @@ $(BIN)/pip:
 browser: .venv/installed-dev
 	@test -n "$$COPPICE_CHROMIUM" || command -v chromium >/dev/null || $(BIN)/playwright install chromium \
 		|| echo "No Chromium could be installed, so the browser tests will be skipped."
+
+# Tests start hundreds of processes, and where PYTHONDONTWRITEBYTECODE is set each would compile the source again.
+bytecode: .venv/installed-dev
+	@$(BIN)/python -m compileall -q client rollouts trainer webapp

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from rollouts.images.references import is_reference
+from rollouts.images.recognising import is_reference
 
 T = TypeVar("T")
 MIN_SECRET_LENGTH = 8

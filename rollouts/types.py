@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from rollouts.images.image import Image
+if TYPE_CHECKING:  # Rewards import this in users' interpreters, which may lack Pillow.
+    from rollouts.images.image import Image
 
 Row: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
@@ -99,7 +100,7 @@ class Call:
     """The turn's own, over all components."""
     advantage: float | None = None
     """Under `credit: turn`. Otherwise it is the rollout's."""
-    images: Mapping[str, Image] = field(default_factory=dict, repr=False)
+    images: "Mapping[str, Image]" = field(default_factory=dict, repr=False)
     """By hash, all that the prompt shows, its parent's too. `image_tokens.py` says how their ids are made."""
 
     @property

@@ -15,7 +15,8 @@ from rollouts.chat.template import CALL, QUESTION, Template, TemplateRefusal
 from rollouts.chat.tool_calls import Tools
 from rollouts.image_tokens import image_ids
 from rollouts.images.image import Image
-from rollouts.images.references import is_reference, replaced
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import replaced
 from rollouts.types import Message
 
 REMEMBERED_IMAGES = 16_384

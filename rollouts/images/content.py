@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 from PIL import Image as Pillow
 
 from rollouts.images.image import BadImage, Image
-from rollouts.images.references import Reference, image_of, is_reference, reference
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import Reference, image_of, reference
 
 Part: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Part]

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from rollouts.images.content import IMAGE_TYPES, Content, Part, as_reference, joined
-from rollouts.images.references import is_reference, replaced
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import replaced
 
 _MARK = re.compile(r"\[image ([0-9a-f]{64})\]")
 _URL = re.compile(r"data:image/(png|jpe?g|webp);base64,[\w+/=\r\n-]+", re.IGNORECASE | re.ASCII)

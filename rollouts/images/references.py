@@ -1,13 +1,12 @@
 """In JSON an image is `{"type": "image", "sha256": HEX}`. In memory that reference carries the image too."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from rollouts.images.image import BadImage, Image, is_image_url
+from rollouts.images.recognising import is_reference
 
 T = TypeVar("T")
-_HASH = re.compile(r"[0-9a-f]{64}")
 
 
 class Reference(dict[str, Any]):
@@ -28,12 +27,6 @@ class ImageSource(Protocol):
 
 def reference(sha256: str) -> dict[str, Any]:
     return {"type": "image", "sha256": sha256}
-
-
-def is_reference(value: object) -> bool:
-    if not isinstance(value, dict) or len(value) != 2 or value.get("type") != "image":
-        return False
-    return isinstance(sha256 := value.get("sha256"), str) and bool(_HASH.fullmatch(sha256))
 
 
 def references_in(value: Any, is_wanted: Callable[[Any], bool] = is_reference) -> Iterator[Any]:

@@ -20,14 +20,8 @@ from rollouts.environment import EnvironmentSpec
 from rollouts.errors import CoppiceError
 from rollouts.images.content import text_messages
 from rollouts.images.marks import is_image
-from rollouts.images.references import (
-    ImageSource,
-    hashes_in,
-    is_reference,
-    references_in,
-    resolved,
-    with_urls,
-)
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import ImageSource, hashes_in, references_in, resolved, with_urls
 from rollouts.prompts.columns import cell, without
 from rollouts.prompts.templates import opening_messages
 from rollouts.types import Row, Task

@@ -19,6 +19,7 @@ def run(instance):
     return made_up_run(instance, 1100)
 
 
+@pytest.mark.full
 def test_the_first_screen_has_the_answers_and_the_rest_is_in_tabs_with_addresses(page, instance, run):
     steady = "jsonb_build_object('retries', 0, 'traces_dropped', (step = 555)::int)"
     instance.query(f"UPDATE runs_step SET metrics = metrics || {steady} WHERE run_id = %s RETURNING id", run)

@@ -52,6 +52,9 @@ def test_the_stored_token_reads_every_record_as_the_release_did(opened):
         # The stored fork now states that it stacks its adapter, which its parent does not.
         if rows := present[path].get("settings"):
             present[path]["settings"] = [row for row in rows if row["name"] != "lora.stack"]
+    # The release counted a group of one as keeping its order.
+    summary = present["rescores/1/summary/"]
+    summary["changes"]["same"] += summary["unranked"]
     assert_kept(opened.released, present, "GET ")
 
 

@@ -11,9 +11,8 @@ def ended(instance, path):
     return job
 
 
-@pytest.mark.parametrize(
-    "lora", [{"rank": 4}, pytest.param(None, marks=pytest.mark.full)], ids=["lora", "whole"]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "whole"])
 def test_a_run_is_rescored_and_forked_with_another_reward(instance, tiny_model, lora):
     environment = instance.create_environment()
     run = instance.launch(environment, tiny_model, steps=2, lora=lora, optimizer={"learning_rate": 0.02})

@@ -96,7 +96,11 @@ async def test_a_tool_call_goes_round_and_its_two_turns_train_as_one_trace(famil
     assert "42" in chat_format(folders(family), family).decode(second.prompt_ids[len(first.ids) :])
 
 
-@pytest.mark.parametrize(("lora", "merged"), [(None, True), ({"rank": 4}, False)], ids=["all", "adapter"])
+@pytest.mark.parametrize(
+    ("lora", "merged"),
+    [pytest.param(None, True, marks=pytest.mark.full), ({"rank": 4}, False)],
+    ids=["all", "adapter"],
+)
 async def test_the_export_gives_the_checkpoints_logprobs_in_the_bases_own_class(
     family, lora, merged, folders, tmp_path
 ):

@@ -35,6 +35,11 @@ async def open_desk(run: Lease[Run], environment: str) -> AsyncIterator["BrokerD
                 await broker.set(desk.alive_key, wire.CLOSED, ex=wire.REMEMBERED_SECONDS)
 
 
+def _is_cancelled() -> bool:
+    """Python 3.11's `wait_for`, which the broker's client uses, swallows a cancellation that meets its result."""
+    return bool((task := asyncio.current_task()) and task.cancelling())
+
+
 class BrokerDesk:
     def __init__(self, broker: Any, run: Lease[Run], environment: str) -> None:
         self._broker, self._run, self._environment = broker, run, environment
@@ -53,7 +58,8 @@ class BrokerDesk:
         try:
             async with self._in_order:
                 while not (channel := await self._pop("waiting")) or not await self._say(channel, {}):
-                    pass
+                    if _is_cancelled():
+                        raise asyncio.CancelledError
             self._agents.append(channel)
         finally:
             self._unclaimed -= 1
@@ -71,7 +77,7 @@ class BrokerDesk:
             del self._claims[claim.name]
 
     async def serve(self) -> None:
-        while True:
+        while not _is_cancelled():
             if message := await self._pop("requests", self._name):
                 await self._answer(*wire.unpacked(message))
 
@@ -107,7 +113,7 @@ class BrokerDesk:
     async def beat(self) -> None:
         """Shows that this desk is there. It never waits for the database, or its claims would seem to have ended."""
         attended = self._names.of("attended")
-        while True:
+        while not _is_cancelled():
             if (self._unclaimed or self._claims) and not any(each.calls for each in self._claims.values()):
                 moved()  # It is the agents' turn, so a restart would not help.
             with suppress(RedisError):
@@ -121,7 +127,7 @@ class BrokerDesk:
     async def report(self) -> None:
         """Says on the run's page when no agent is at any of the run's desks."""
         may_be_shown = True  # By a desk that was killed.
-        while True:
+        while not _is_cancelled():
             if self._is_waiting or may_be_shown:
                 await self._show(may_be_shown := self._is_waiting)
             await asyncio.sleep(BEAT_SECONDS)

@@ -6,7 +6,8 @@ from typing import Any
 from django.db.models import QuerySet
 
 from rollouts.images.content import openai_messages
-from rollouts.images.references import Reference, hashes_in, is_reference, references_in, replaced, with_urls
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import Reference, hashes_in, references_in, replaced, with_urls
 from webapp.images.models import StoredImage
 from webapp.images.store import with_images
 

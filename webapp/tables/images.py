@@ -14,7 +14,8 @@ from rollouts.chat.json_values import read_json
 from rollouts.errors import InvalidInput, TooLarge
 from rollouts.images.content import is_image_part
 from rollouts.images.image import BadImage, Image, is_image_file, is_image_url
-from rollouts.images.references import Reference, is_reference
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import Reference
 from rollouts.prompts.templates import PROMPT_COLUMNS, TOOLS_COLUMN
 from webapp.tables.table import MAX_DEPTH, Table, invalid, nests_deeper, quoted, row_name, too_large
 

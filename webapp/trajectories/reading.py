@@ -9,7 +9,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from rollouts.chat.history import gist
-from rollouts.images.references import hashes_in, is_reference
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import hashes_in
 from rollouts.traces import traces
 from rollouts.types import Call, Message
 from webapp.fields import storable

@@ -75,7 +75,12 @@ CASES = [
 
 @pytest.mark.parametrize(
     ("architecture", "loss", "credit"),
-    [(*case, "rollout") for case in CASES]
+    [
+        pytest.param(
+            each, loss, "rollout", marks=[] if each == "llama" or loss == "gspo" else pytest.mark.full
+        )
+        for each, loss in CASES
+    ]
     + [("llama", loss, "turn") for loss in SETTINGS if SETTINGS[loss].get("name") != "gspo"],
 )
 def test_packed_gradients_equal_dense_ones(folders, architecture, loss, credit):

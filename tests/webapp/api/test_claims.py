@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 from types import SimpleNamespace
 
 import httpx
@@ -36,6 +37,22 @@ async def test_a_desk_shows_that_it_is_there_while_the_database_keeps_it_waiting
         for _ in range(2):
             while not await run.broker.delete(opened.alive_key):
                 await asyncio.sleep(0.02)
+
+
+async def test_a_desk_closes_though_the_brokers_client_swallows_the_cancellation(run, monkeypatch):
+    popping, calls = asyncio.Event(), []
+
+    async def swallowing(*_):
+        calls.append(popping.set())
+        assert len(calls) == 1
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(desk.BrokerDesk, "_show", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(desk.BrokerDesk, "_pop", swallowing)
+    async with asyncio.timeout(20), desk.open_desk(run, "an environment") as opened:
+        await popping.wait()
+    assert await run.broker.exists(opened.alive_key)
 
 
 async def test_the_relay_takes_no_more_from_a_call_that_says_it_is_an_upload(monkeypatch):

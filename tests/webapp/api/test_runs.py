@@ -79,6 +79,7 @@ def test_a_rollout_has_whole_prompts_and_any_text(api, store_group):
         "reward": None,
         "advantage": None,
         "prompt_ids": [1, 2, 3, 4],
+        "image_spans": [],
         "output_ids": [5, 6],
         "logprobs": [-1.0, -2.0],
         "versions": [0, 1],

@@ -63,6 +63,7 @@ def test_it_counts_the_templates_tokens_and_what_would_not_fit(previewed, browse
         "task": 0,
         "tokens": counts[0],
         "text": rendered(TEXTS[0]),
+        "images": [],
     }
     assert [failure["task"] for failure in held_out["failures"]] == [1]
 

@@ -67,10 +67,11 @@ def end_jobs():
 
 
 def holdings():
-    """Each table's number of rows, and every file. The audit log is meant to grow."""
+    """Each table's number of rows, and every file but the instance's keys. The audit log is meant to grow."""
     ours = [each for each in apps.get_models() if each.__module__.startswith("webapp.")]
     counts = {each._meta.label: each._base_manager.count() for each in ours if each.__name__ != "AuditEntry"}
-    return counts, sorted(each for each in django_settings.COPPICE_HOME.rglob("*") if each.is_file())
+    files = (each for each in django_settings.COPPICE_HOME.rglob("*") if each.is_file())
+    return counts, sorted(each for each in files if each.parent != django_settings.COPPICE_HOME / "secrets")
 
 
 def crawl(browser, paths):

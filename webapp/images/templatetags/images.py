@@ -5,7 +5,8 @@ from django import template
 from django.urls import reverse
 from django.utils.html import format_html, format_html_join
 
-from rollouts.images.references import hashes_in, is_reference, replaced
+from rollouts.images.recognising import is_reference
+from rollouts.images.references import hashes_in, replaced
 from webapp.pages.display import as_text
 
 register = template.Library()

@@ -144,7 +144,7 @@ async def _let_go(lifeline: socket.socket) -> None:
 def _guest_files() -> dict[str, str]:
     """Our modules that the guest imports, in packages emptied of all that needs our dependencies."""
     root = Path(rollouts.__file__).parent
-    shared = (root / "sandbox" / name for name in ("launcher.py", "server.py", "values.py"))
+    shared = (root / "sandbox" / name for name in ("images.py", "launcher.py", "server.py", "values.py"))
     sources = {
         path.relative_to(root.parent): path for path in (*Path(server.__file__).parent.glob("*.py"), *shared)
     }
