@@ -138,6 +138,7 @@ def _must_wait(record: Any, family: Family) -> bool:
 def _protecting(family: Family) -> Iterator[QuerySet[Any]]:
     """Rows of other records. These were deleted too, and go first."""
     key: Any
+    model: Any
     for model in (Checkpoint, Revision, Dataset):
         for key in get_candidate_relations_to_delete(model._meta):
             if key.on_delete is PROTECT:

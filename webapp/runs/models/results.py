@@ -1,7 +1,7 @@
 """What a run leaves: steps, evaluations, checkpoints and exports."""
 
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models
 
@@ -91,7 +91,7 @@ class Checkpoint(Labelled):
     )
     created_at = models.DateTimeField(auto_now_add=True)
 
-    objects: ClassVar[Standing["Checkpoint"]] = Standing()
+    objects: ClassVar[Standing[Self]] = Standing()
 
     class Meta:
         constraints = [
