@@ -38,7 +38,8 @@ def test_images_reach_a_separate_collector_a_resumed_run_a_trial_and_a_rescore(i
 
     def result(path):
         wait_until(lambda: instance.get(path)["status"] in ENDED, 120, f"{path} has not ended")
-        assert (job := instance.get(path))["status"] == "succeeded", job["error"]
+        job = instance.get(path)
+        assert job["status"] == "succeeded", job["error"]
         return job
 
     trial = instance.post("reward-trials/", environment=environment, answer="ab", probe=False)
