@@ -190,6 +190,7 @@ def test_files_in_the_folder_where_it_is_started_are_never_executed(own, tiny_mo
 
 
 @pytest.mark.full
+@pytest.mark.timeout(600)  # Two starts and four jobs.
 def test_a_fork_goes_on_and_is_exported_after_the_home_has_moved(tiny_model, tmp_path):
     old, new = Instance(tmp_path / "old"), Instance(tmp_path / "new")
     try:

@@ -19,6 +19,7 @@ from tests.fuzzing.cases import AWKWARD_TEXT, chance, crossed, generated, prepar
 from tests.fuzzing.effort import EFFORT, deadline
 from tests.support.records import REWARD
 from tests.webapp.admin.test_admin import add_one_of_everything
+from tests.webapp.images.support import picture
 from webapp.accounts.services import create_token, instance_owner
 from webapp.runs.models import Export, Run
 
@@ -78,6 +79,7 @@ QUERIES = {
     "rollouts/export/": {"run": ID},
 }
 NAMES = {"metric": "reward_mean", "name": "attempt-1", "claim": f"{ID}-{'a' * 12}-{'b' * 32}"}
+NAMES["sha256"] = picture(ID).sha256
 
 
 @pytest.fixture(scope="module")
