@@ -12,6 +12,7 @@ def test_from_a_search_to_the_tokens_of_a_real_run(page, instance, tiny_model):
 
     page.goto(f"/runs/{run}/rollouts/")
     page.get_by_role("link", name="Search").click()
+    page.wait_for_url("**/search/")  # Until its script has loaded, which leaves empty fields out of the URL.
     page.get_by_label("Regular expression").fill(".*")
     page.keyboard.press("Enter")
     expect(page).to_have_url(re.compile(r"/search/\?pattern=[^&]+$"))
