@@ -6,6 +6,8 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from coppice import playing
 from coppice.client import BaseClient, Client
+from coppice.connection import Connection
+from coppice.records import Json, Record
 from coppice.run import Run, RunRecord
 from coppice.sweep import Sweep, SweepRecord
 from coppice.threads import in_thread
@@ -48,12 +50,12 @@ class AsyncRun(RunRecord):
             await in_thread(last_line)
 
 
-def _giving_a_run(
-    method: Callable[Concatenate[Any, P], Run],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncRun]]:
+def _giving(
+    kind: Callable[[Connection, Json], T], method: Callable[Concatenate[Any, P], Record]
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
-    def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> AsyncRun:
-        return AsyncRun(self._connection, method(self, *arguments, **options).record)
+    def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return kind(self._connection, method(self, *arguments, **options).record)
 
     return _awaitable(call)
 
@@ -70,25 +72,15 @@ class AsyncSweep(SweepRecord):
         return [AsyncRun(self._connection, run.record) for run in found]
 
 
-def _giving_a_sweep(
-    method: Callable[Concatenate[Any, P], Sweep],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncSweep]]:
-    @functools.wraps(method)
-    def call(self: Any, /, *arguments: P.args, **options: P.kwargs) -> AsyncSweep:
-        return AsyncSweep(self._connection, method(self, *arguments, **options).record)
-
-    return _awaitable(call)
-
-
 class AsyncClient(BaseClient):
     """As `Client`. Only making one blocks, while it looks for this machine's instance."""
 
     upload = _awaitable(Client.upload)
     create_environment = _awaitable(Client.create_environment)
-    launch = _giving_a_run(Client.launch)
-    run = _giving_a_run(Client.run)
-    launch_sweep = _giving_a_sweep(Client.launch_sweep)
-    sweep = _giving_a_sweep(Client.sweep)
+    launch = _giving(AsyncRun, Client.launch)
+    run = _giving(AsyncRun, Client.run)
+    launch_sweep = _giving(AsyncSweep, Client.launch_sweep)
+    sweep = _giving(AsyncSweep, Client.sweep)
     edit = _awaitable(Client.edit)
     delete = _awaitable(Client.delete)
     storage = _awaitable(Client.storage)

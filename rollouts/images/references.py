@@ -79,6 +79,13 @@ def without_urls(value: Any) -> Any:
     return replaced(value, lambda url: Reference(Image.from_url(url)), is_image_url)
 
 
+def carrying(value: Any, images: Mapping[str, Image]) -> Any:
+    """With each reference to one of `images` carrying it."""
+    return replaced(
+        value, lambda each: Reference(images[each["sha256"]]) if each["sha256"] in images else each
+    )
+
+
 async def resolved(value: T, source: ImageSource | None) -> T:
     """With every reference carrying its image."""
     wanted = {each["sha256"] for each in references_in(value) if not isinstance(each, Reference)}
@@ -87,7 +94,5 @@ async def resolved(value: T, source: ImageSource | None) -> T:
     found = await source.images(wanted) if source else {}
     if missing := wanted - found.keys():
         raise BadImage(f"Image {min(missing)[:12]} is not stored in this project.")
-    carrying: T = replaced(
-        value, lambda each: Reference(found[each["sha256"]]) if each["sha256"] in found else each
-    )
-    return carrying
+    whole: T = carrying(value, found)
+    return whole

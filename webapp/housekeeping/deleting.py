@@ -144,14 +144,12 @@ class Plan:
     def mark(self) -> None:
         """The caller holds the rows."""
         now = timezone.now()
+        goes = ", ".join(f"{name}: {count:,}" for name, count in self.counts.items())
+        detail = f"In all, {goes}." if goes else ""
+        if len(self.records) > 1:
+            detail = f"One of {len(self.records)}. {detail}"
         for record in self.records:
-            goes = ", ".join(f"{name}: {count:,}" for name, count in self.counts.items())
-            detail = f"In all, {goes}." if goes else ""
-            audit.note(
-                "delete",
-                record,
-                detail if len(self.records) == 1 else f"One of {len(self.records)}. {detail}",
-            )
+            audit.note("delete", record, detail)
         for checkpoint in self._latest:
             why = f"Its last checkpoint, of step {checkpoint.step}, was deleted. Fork an earlier one, or clone the run."
             Run.objects.filter(pk=checkpoint.run_id, status__in=ENDED).update(why_not_resumable=why)

@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from django.db.models import Exists, OuterRef, QuerySet
 
 from rollouts.images.image import Image
-from rollouts.images.references import Reference, hashes_in, replaced
+from rollouts.images.references import carrying, hashes_in
 from webapp.images.models import StoredImage
 from webapp.jobs.database_thread import patiently
 
@@ -74,12 +74,6 @@ def images_of(project_id: int) -> QuerySet[StoredImage]:
 def with_images(value: Any, stored: QuerySet[StoredImage]) -> Any:
     """With each reference carrying its image, if that is among `stored`."""
     return carrying(value, found) if (found := read_images(stored, hashes_in(value))) else value
-
-
-def carrying(value: Any, images: Mapping[str, Image]) -> Any:
-    return replaced(
-        value, lambda each: Reference(images[each["sha256"]]) if each["sha256"] in images else each
-    )
 
 
 @dataclass(frozen=True)

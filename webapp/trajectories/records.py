@@ -10,9 +10,9 @@ from django.db.models import F, Prefetch
 
 from rollouts import types
 from rollouts.image_tokens import image_spans, to_stored
-from rollouts.images.references import hashes_in, images_in
+from rollouts.images.references import carrying, hashes_in, images_in
 from webapp.images.models import StoredImage
-from webapp.images.store import carrying, hold_images, read_images
+from webapp.images.store import hold_images, read_images
 from webapp.runs.models import Run
 from webapp.trajectories.models import Call, Group, Rollout, RolloutImage, Transcript
 from webapp.trajectories.stored_calls import SAME_IN_CALL, calls_of
