@@ -1,6 +1,7 @@
 """The watchdog's end in a job's subprocess. It reports every second, and gives its stacks when asked.
 
-Threads are dumped by a signal handler written in C, which runs even while the interpreter's lock is held.
+If native code holds the interpreter's lock, a signal handler written in C dumps the threads. That is the last resort,
+since it can crash on the frames of a thread that is running.
 """
 
 import asyncio
@@ -47,17 +48,19 @@ def start() -> None:
     faulthandler.register(DUMP_SIGNAL, dumps, all_threads=True)
     faulthandler.enable()  # A crash in native code then leaves its stacks in the log.
     threading.Thread(
-        target=_report, args=[socket.socket(fileno=heartbeats)], name="heartbeat", daemon=True
+        target=_report, args=[socket.socket(fileno=heartbeats), dumps], name="heartbeat", daemon=True
     ).start()
 
 
-def _report(watchdog: socket.socket) -> None:
+def _report(watchdog: socket.socket, dumps: int) -> None:
     before = Effort.now()
     with contextlib.suppress(ConnectionError):
         while True:
             is_asked = bool(select.select([watchdog], [], [], HEARTBEAT_SECONDS)[0])
-            if is_asked and not watchdog.recv(1):
-                return
+            if is_asked:
+                if not watchdog.recv(1):
+                    return
+                faulthandler.dump_traceback(dumps, all_threads=True)
             if (effort := Effort.now()).exceeds(before):
                 moved()
             before, awaited = effort, progress.counts()

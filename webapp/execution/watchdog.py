@@ -35,7 +35,7 @@ class Watchdog:
         self.descriptors = far_end, dumps
         """For `heartbeat.start` in the subprocess."""
         self._unread, self._heartbeat = b"", Heartbeat()
-        self._cause, self._threads, self._tasks = "", b"", ""
+        self._cause, self._threads, self._tasks, self._has_signalled = "", b"", "", False
         self._moved_at = self._heard_at = self._polled_at = self._asked_at = time.monotonic()
         self._phase, self._supplied, self._told = job.phase, 0, ""
 
@@ -49,13 +49,17 @@ class Watchdog:
         self._listen()
         if not self._cause and (cause := self._stall()):
             self._cause, self._asked_at = cause, time.monotonic()
-            os.kill(leader, DUMP_SIGNAL)
             os.write(self._heartbeats, b"?")
-        self._threads += (more := _drain(self._dumps))
-        has_all = self._tasks and self._threads and not more
-        if not self._cause or not (has_all or time.monotonic() > self._asked_at + ANSWER_SECONDS):
+        if not self._cause:
             return None
-        return self.conclude(leader)
+        self._threads += _drain(self._dumps)
+        waited = time.monotonic() - self._asked_at
+        if self._tasks or (self._has_signalled and waited > ANSWER_SECONDS):
+            return self.conclude(leader)
+        if waited > ANSWER_SECONDS / 2 and not self._has_signalled:
+            os.kill(leader, DUMP_SIGNAL)
+            self._has_signalled = True
+        return None
 
     def conclude(self, leader: int) -> str:
         """Stores what it has of a stall, if there was one. The job may have ended before it gave all."""
