@@ -73,10 +73,10 @@ def main(places: int = 8, call_seconds: float = 0.4, seconds: float = 40) -> Non
             save_tiny_model(folder / "model"),
             os.pathsep.join([name, str(Path(__file__).parents[1])]),
         )
-        with Instance(folder / "home", COPPICE_SLOTS="8", PYTHONPATH=path) as instance:
-            for collectors, limited in ((1, True), (2, True), (4, True), (2, False)):
-                patch = PATCH.format(places=places, call_seconds=call_seconds * limited)
-                (folder / "sitecustomize.py").write_text(patch)
+        for collectors, limited in ((1, True), (2, True), (4, True), (2, False)):
+            patch = PATCH.format(places=places, call_seconds=call_seconds * limited)
+            (folder / "sitecustomize.py").write_text(patch)
+            with Instance(folder / f"home-{len(rates)}", COPPICE_SLOTS="8", PYTHONPATH=path) as instance:
                 rate, cost = measure(instance, model, collectors, seconds)
                 rates.append(rate)
                 engine = "fixed" if limited else "instant"

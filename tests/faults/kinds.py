@@ -26,8 +26,13 @@ def kill_learner(run, _):
 def kill_learner_as_it_starts(run, chance):
     kill_learner(run, chance)
     starting = run.learner()
-    time.sleep(chance.uniform(0, 5))
+    time.sleep(chance.uniform(0, 1))
     run.stack.kill([starting])
+
+
+def kill_fork_server(run, _):
+    run.learner()
+    run.stack.kill(run.stack.alive("webapp.execution.fork_server"))
 
 
 def kill_collector(run, _):
@@ -237,9 +242,10 @@ def _turn_a_bit(file):
 
 def _worker_and_jobs(run):
     try:
-        worker = run.learner().parent()
-        return [worker, *worker.children(recursive=True)]
-    except psutil.NoSuchProcess:
+        worker = next(each for each in run.learner().parents() if "webapp.cli" in each.cmdline())
+        staying = run.stack.alive("webapp.execution.fork_server")
+        return [worker, *(each for each in worker.children(recursive=True) if each not in staying)]
+    except (psutil.NoSuchProcess, StopIteration):
         raise Missed from None
 
 
@@ -257,6 +263,7 @@ OF_JOBS = {
 }
 OF_SERVICES = {
     "worker killed": kill_worker,
+    "fork server killed": kill_fork_server,
     "frozen worker woken": wake_frozen_worker,
     "web server killed": kill_web_server,
     "whole stack killed": kill_stack,

@@ -72,7 +72,7 @@ class Stack(Instance):
         found = []
         for process in sorted(self._seen, key=lambda each: each.pid):
             with contextlib.suppress(psutil.Error):
-                if is_alive(process) and set(words) <= set(process.cmdline()):
+                if is_alive(process) and set(words) <= set(arguments_of(process)):
                     found.append(process)
         return found
 

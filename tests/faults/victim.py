@@ -122,5 +122,6 @@ class Victim:
         """All but the service's own."""
         service = {*self.stack.alive("webapp.cli"), *self.stack.alive("webapp.local.web")}
         service |= {*self.stack.alive("webapp.local.guard"), self.stack.server("valkey", "redis")}
+        service |= set(self.stack.alive("webapp.execution.fork_server"))
         others = set(self.stack.alive()) - service
         return [each for each in others if not name_of(each).startswith("postgres")]

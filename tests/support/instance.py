@@ -33,6 +33,11 @@ VOWELS = (
 )
 
 
+def arguments_of(process):
+    """A forked job has a title in their place."""
+    return " ".join(process.cmdline()).split()
+
+
 class Instance:
     def __init__(self, home, **variables):
         self.home = Path(home)
@@ -141,7 +146,7 @@ class Instance:
         found = []
         for process in psutil.Process(self.process.pid).children(recursive=True):
             try:
-                if is_alive(process) and set(words) <= set(process.cmdline()):
+                if is_alive(process) and set(words) <= set(arguments_of(process)):
                     found.append(process)
             except psutil.NoSuchProcess:
                 continue
@@ -151,7 +156,7 @@ class Instance:
         return [
             each
             for each in self.processes("webapp.execution.child")
-            if each.cmdline()[-3:-1] == ["runs.run", str(run)]
+            if arguments_of(each)[-3:-1] == ["runs.run", str(run)]
         ]
 
     def get(self, path, **params):

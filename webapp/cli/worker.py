@@ -108,10 +108,12 @@ def _serve(name: str, queues: Sequence[str]) -> None:
     from celery.signals import worker_shutting_down
 
     from webapp.celery import app
+    from webapp.execution.spawning import start_fork_server, stop_fork_server
     from webapp.execution.worker_report import announce, give_up_leases, keep_reporting
     from webapp.jobs.dispatch import queue_of
     from webapp.workers.models import Worker
 
+    start_fork_server()
     give_up_leases(name)
     worker = announce(name, queues)
     offered = [
@@ -136,6 +138,7 @@ def _serve(name: str, queues: Sequence[str]) -> None:
             ]
         )
     finally:
+        stop_fork_server()
         connection.close()
         with suppress(DatabaseError):
             Worker.objects.filter(name=name).update(accepting=False)

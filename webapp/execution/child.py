@@ -6,7 +6,7 @@ import select
 import sys
 import threading
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 import django
 
@@ -75,7 +75,7 @@ def _end_when_abandoned(lease: Any) -> None:
     kill_session(os.getpid())
 
 
-if __name__ == "__main__":
+def run() -> NoReturn:
     code = 1
     try:
         code = main(*sys.argv[1:])
@@ -84,3 +84,7 @@ if __name__ == "__main__":
     finally:
         # Python's own exit would wait for threads, such as a download that is no longer wanted.
         os._exit(code)
+
+
+if __name__ == "__main__":
+    run()

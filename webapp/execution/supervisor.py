@@ -17,13 +17,13 @@ from django.db import Error as DatabaseError
 from django.db import connection
 
 from rollouts.errors import CoppiceError
-from rollouts.runtime.processes import describe_exit
+from rollouts.runtime.processes import KILL_SECONDS, describe_exit
 from webapp.execution import heartbeat
 from webapp.execution.log_file import write_log
 from webapp.execution.recovery import restart_or_fail, wind_down
 from webapp.execution.secrets import redactor_of, send_secrets
 from webapp.execution.sessions import kill_session
-from webapp.execution.variables import CPU_VARIABLES, JOB_VARIABLES
+from webapp.execution.spawning import ForkedProcess, spawn
 from webapp.execution.watchdog import Watchdog
 from webapp.jobs.lease import Lease, LeaseLost
 from webapp.jobs.models import Job, Status
@@ -111,31 +111,25 @@ def _run(lease: Lease[Job], job: Job) -> Ending:
     log_path, secrets = job.folder / f"attempt-{lease.attempt}.log", job.secrets()
     log_path.touch()
     arguments = [lease.model._meta.label_lower, str(lease.job_id), str(lease.attempt)]
-    redact, variables = redactor_of(secrets), job_variables(job)
+    redact, gpus = redactor_of(secrets), gpus_of(job)
     with contextlib.closing(Watchdog(job, redact)) as watchdog:
         reading, writing = os.pipe()
         lines = logs.job_lines(job, redact)
         scribe = threading.Thread(target=write_log, args=[reading, log_path, redact, lines], daemon=True)
         scribe.start()
-        with os.fdopen(writing, "wb") as output:
-            # The job watches its standard input, which closes however the supervisor dies.
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "webapp.execution.child", *arguments],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                env=variables | {heartbeat.VARIABLE: " ".join(map(str, watchdog.descriptors))},
-                pass_fds=watchdog.descriptors,
-                start_new_session=True,
-            )
-        with process:
+        stdin, lifeline = os.pipe()  # The job watches its standard input, which closes however the supervisor dies.
+        with os.fdopen(lifeline, "wb", buffering=0) as to_job:
+            with os.fdopen(stdin, "rb"), os.fdopen(writing, "wb"):
+                process = spawn(arguments, gpus, stdin, writing, watchdog.descriptors)
             try:
-                send_secrets(secrets, cast(IO[bytes], process.stdin))
+                send_secrets(secrets, to_job)
                 cause = _watch(lease, process, watchdog)
             finally:
                 kill_session(process.pid)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(KILL_SECONDS)
     scribe.join(LOG_CLOSE_SECONDS)
-    code = process.returncode
+    code = -signal.SIGKILL if process.returncode is None else process.returncode
     # A job that has not yet begun to work is ended by SIGTERM itself.
     is_interrupted = code in (EXIT_INTERRUPTED, -signal.SIGTERM)
     if cause or hurried.is_set() or code == 0 or (is_interrupted and _was_asked_to_end(lease)):
@@ -144,14 +138,10 @@ def _run(lease: Lease[Job], job: Job) -> Ending:
     return Ending(code, cause, is_out_of_memory=code == -signal.SIGKILL)
 
 
-def job_variables(job: Job) -> dict[str, str]:
-    """The worker's own take precedence. A job is handed its secrets, so it needs no key to others'."""
-    inherited = {name: value for name, value in os.environ.items() if name != "COPPICE_ENCRYPTION_KEY"}
+def gpus_of(job: Job) -> str:
+    """As `CUDA_VISIBLE_DEVICES` lists them."""
     gpus = Worker.objects.filter(name=job.worker).values_list("gpus", flat=True).first() or []
-    own = ",".join(str(gpu["index"]) for gpu in gpus if gpu["id"] in job.devices)
-    usual = JOB_VARIABLES | ({} if own else CPU_VARIABLES)
-    # The indices are nvidia-smi's, which counts along the bus.
-    return usual | inherited | {"CUDA_VISIBLE_DEVICES": own, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return ",".join(str(gpu["index"]) for gpu in gpus if gpu["id"] in job.devices)
 
 
 def _was_asked_to_end(lease: Lease[Job]) -> bool:
@@ -170,7 +160,7 @@ def _was_asked_to_end(lease: Lease[Job]) -> bool:
     return True
 
 
-def _watch(lease: Lease[Job], process: subprocess.Popen[bytes], watchdog: Watchdog) -> str:
+def _watch(lease: Lease[Job], process: subprocess.Popen[bytes] | ForkedProcess, watchdog: Watchdog) -> str:
     """Returns when the job has ended or is to be killed, with the cause if that is not in good order."""
     renewed, deadline, limit = time.monotonic(), math.inf, lease.model.deadline_seconds
     began, stall = renewed, ""

@@ -1,5 +1,7 @@
 """What every job's process is started with. It needs no Django, so benchmarks can give other trainers the same."""
 
+import os
+
 JOB_VARIABLES = {
     # torch then asks for huge pages, which spares most page faults on gradients and logits.
     "THP_MEM_ALLOC_ENABLE": "1",
@@ -17,3 +19,11 @@ _GLIBC = {
     "mxfast": 0,
 }
 CPU_VARIABLES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _GLIBC.items())}
+
+
+def job_variables(gpus: str = "") -> dict[str, str]:
+    """The worker's own take precedence. A job is handed its secrets, so it needs no key to others'."""
+    inherited = {name: value for name, value in os.environ.items() if name != "COPPICE_ENCRYPTION_KEY"}
+    usual = JOB_VARIABLES | ({} if gpus else CPU_VARIABLES)
+    # The indices are nvidia-smi's, which counts along the bus.
+    return usual | inherited | {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

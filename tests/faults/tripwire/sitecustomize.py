@@ -32,7 +32,7 @@ def trap(owner, name, applies, *, after):
 
 
 def arm():
-    while not TRIPWIRE.exists():
+    while not (TRIPWIRE.exists() and "runs.run" in sys.argv):
         time.sleep(0.05)
     stage = TRIPWIRE.read_text()
     while not hasattr(sys.modules.get("trainer.loop"), "Training"):
@@ -46,5 +46,11 @@ def arm():
         trap(cursor, "execute", lambda _, sql, *__: 'INSERT INTO "runs_checkpoint"' in str(sql), after=True)
 
 
-if "webapp.execution.child" in sys.orig_argv and "runs.run" in sys.orig_argv:
+def watch():
     threading.Thread(target=arm, daemon=True).start()
+
+
+if "webapp.execution.child" in sys.orig_argv:
+    watch()
+elif "webapp.execution.fork_server" in sys.orig_argv:
+    os.register_at_fork(after_in_child=watch)
