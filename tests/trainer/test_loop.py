@@ -168,10 +168,10 @@ async def test_a_flat_streak_says_whether_tasks_are_solved_or_failed(tiny_model,
             await running
 
 
-@pytest.mark.parametrize("steps", [1, 50])
-async def test_a_reward_that_always_fails_ends_the_run_with_its_error(tiny_model, tmp_path, steps):
+@pytest.mark.parametrize("settings", [{"steps": 1}, {"steps": 50}, {"steps": 50, "max_flat_steps": 1}])
+async def test_a_reward_that_always_fails_ends_the_run_with_its_error(tiny_model, tmp_path, settings):
     with pytest.raises(CoppiceError, match=r"commonest cause.*ZeroDivisionError"):
-        await train(tiny_model, tmp_path, environment("def reward(): return 1 / 0"), steps=steps)
+        await train(tiny_model, tmp_path, environment("def reward(): return 1 / 0"), **settings)
 
 
 async def test_a_collector_that_raises_fails_the_run_at_once(tiny_model, tmp_path, monkeypatch):

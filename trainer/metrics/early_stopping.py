@@ -64,7 +64,7 @@ class EarlyStopping:
         streak = self.streak
         never_learned = at_end and streak.steps == self._steps
         if not streak.rewards and streak.causes and (streak.steps >= MAX_UNSCORED_STEPS or never_learned):
-            return EarlyStop(unscored_reason(Counter(streak.causes)))
+            return self._explain()
         if streak.groups >= self._config.max_flat_steps * self._config.groups_per_step:
             return self._explain()
         return None
@@ -74,6 +74,8 @@ class EarlyStopping:
         return self._explain().reason if self._steps and self.streak.steps == self._steps else None
 
     def _explain(self) -> EarlyStop:
+        if not self.streak.rewards and self.streak.causes:
+            return EarlyStop(unscored_reason(Counter(self.streak.causes)))
         if not self.streak.only_flat or not self.streak.rewards:
             return EarlyStop(
                 "No token was left to train: see drop_truncated, max_trace_tokens and the rollouts' errors."
