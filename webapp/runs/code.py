@@ -1,22 +1,43 @@
-"""Which of a run's settings need the permission to write code."""
+"""Which of a run's settings need the permission to write code, and which name checkpoints."""
 
 import os
 import re
 from collections.abc import Iterable
 
+from rollouts.errors import InvalidInput
 from trainer.config import EvaluationConfig, RunConfig
 from webapp.accounts.models import User
 from webapp.environments.hub.imports import HUB_NAME
 from webapp.projects.code import Found, may_write_code, require_code_permission
 from webapp.runs.models import Checkpoint
 
+IN_A_RUN = re.compile(r"/runs/([0-9]{1,18})/")
+
 
 def check_run_settings(
     config: RunConfig | EvaluationConfig, project_id: int, user: User, *, checkpoint: Checkpoint | None = None
 ) -> None:
     """With `checkpoint`, that is what is loaded, and `config.model` only names where it came from."""
-    if not may_write_code(user):
+    if may_write_code(user):
+        check_not_deleted(config)
+    else:
+        check_not_deleted(config, project_id)
         require_code_permission(user, _needing_permission(config, project_id, checkpoint))
+
+
+def check_not_deleted(config: RunConfig | EvaluationConfig, project_id: int | None = None) -> None:
+    """A deleted checkpoint's folder stays until it is purged, and would pass for any other model's."""
+    teacher = config.loss.teacher_model if isinstance(config, RunConfig) else None
+    for field, folder in (("config.model", config.model), ("config.loss.teacher", teacher)):
+        if not (folder and (match := IN_A_RUN.search(folder))):
+            continue
+        saved = Checkpoint._base_manager.filter(run=int(match[1])).exclude(
+            deleted_at=None, run__deleted_at=None
+        )
+        for each in saved.filter(run__project=project_id) if project_id else saved:
+            if folder.rstrip("/").endswith(f"/{each.relative_path}"):
+                problem = f"This checkpoint, step {each.step} of run {each.run_id}, has been deleted."
+                raise InvalidInput({field: f"{problem} Choose another checkpoint or model."})
 
 
 def check_changed_settings(config: RunConfig, changed: Iterable[str], project_id: int, user: User) -> None:
@@ -62,7 +83,7 @@ def _folder(field: str, model: str, project_id: int) -> Found:
 
 
 def checkpoint_at(folder: str, project_id: int) -> Checkpoint | None:
-    if not (match := re.search(r"/runs/([0-9]{1,18})/", folder)):
+    if not (match := IN_A_RUN.search(folder)):
         return None
     found = Checkpoint.objects.filter(run=int(match[1]), run__project=project_id)
     folder = folder.rstrip("/")

@@ -17,7 +17,7 @@ from webapp.jobs.models import Status
 from webapp.jobs.needs import needs_of
 from webapp.projects import audit
 from webapp.runs.chat_settings import with_chat_settings
-from webapp.runs.code import check_run_settings, checkpoint_at
+from webapp.runs.code import check_not_deleted, check_run_settings, checkpoint_at
 from webapp.runs.demonstrations import training_datasets
 from webapp.runs.mixing import MixEntry, pin
 from webapp.runs.models import Checkpoint, Run, emit
@@ -120,6 +120,7 @@ def _queue(
     )
     audit.note("launch", run)
     _hold_checkpoints_of(run)
+    check_not_deleted(config)  # One that was deleted since the first look was not found, and so is not held.
     pin(run, mix)
     run.announce()
     schedule_soon()

@@ -17,7 +17,7 @@ from webapp.bench.models import Trial
 from webapp.environments.archives import store_archive
 from webapp.environments.models import Dataset, Environment, FileArchive, Revision
 from webapp.environments.services import keep_discovered
-from webapp.housekeeping import purging
+from webapp.housekeeping import deleting, purging
 from webapp.housekeeping.kinds import KINDS, kind_of
 from webapp.projects.models import AuditEntry
 from webapp.runs.mixing import MixEntry
@@ -278,3 +278,23 @@ def test_any_order_leaves_pages_working_and_checkpoints_loadable(api, browser, o
             assert gap(logprobs(load_module(each.path, "left")), expected[each]) == 0
     purging.purge()
     assert refusals and holdings() == before
+
+
+def test_a_deleted_checkpoint_is_not_launched_from_by_its_path(api, routing, monkeypatch):
+    def refusal(route="runs/", **config):
+        answer = api.post(
+            route, {"name": "late", "environment": routing.pk, "config": {"model": "m", **config}}
+        )
+        assert answer.status_code == 400 and "has been deleted" in answer.text
+        return list(answer.json())
+
+    run = finished_run(routing)
+    first, last = run.checkpoints.order_by("step")
+    assert delete(api, first).status_code == 204 and first.path.exists()
+    assert (
+        refusal(model=f"{first.path}/") == refusal("preflights/", model=str(first.path)) == ["config.model"]
+    )
+    assert refusal(loss={"name": "distill", "teacher": str(first.path)}) == ["config.loss.teacher"]
+    # Its run is deleted after the launch has checked its settings.
+    monkeypatch.setattr("webapp.runs.services.check_placeable", lambda _: deleting.delete([run]))
+    assert refusal(model=str(last.path)) == ["config.model"]
