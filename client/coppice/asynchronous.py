@@ -65,6 +65,7 @@ class AsyncSweep(SweepRecord):
     wait = _awaitable(Sweep.wait)
     results = _awaitable(Sweep.results)
     curves = _awaitable(Sweep.curves)
+    edit = _awaitable(Sweep.edit)
     stop = _awaitable(Sweep.stop)
 
     async def runs(self) -> list[AsyncRun]:

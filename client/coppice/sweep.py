@@ -62,6 +62,12 @@ class Sweep(SweepRecord):
         query = {"metric": metric}
         return list(self._connection.request("GET", f"sweeps/{self.id}/curves/", params=query)["variants"])
 
+    def edit(self, *, name: str) -> None:
+        """Renames it. Its runs keep their names."""
+        self.record = self._connection.request(
+            "PATCH", f"sweeps/{self.id}/", json={"name": name}, repeatable=True
+        )
+
     def stop(self) -> None:
         """Stops every run that has not ended. Those that are running save a checkpoint first: `wait` for that."""
         self.record = self._connection.request("POST", f"sweeps/{self.id}/stop/", repeatable=True)

@@ -31,6 +31,7 @@ from webapp.launching.serializers import (
     PresetPageSerializer,
     ReadRunFileSerializer,
     RunFileSerializer,
+    SweepChangeSerializer,
     SweepCurvesQuerySerializer,
     SweepCurvesSerializer,
     SweepResultsSerializer,
@@ -193,6 +194,13 @@ class Sweeps(mixins.ListModelMixin, Records):
     def _launch(self) -> Run:
         """Its first run, which is what a key remembers."""
         return sweeps.launch_sweep(**self.body(NewSweepSerializer), user=self.user).runs.earliest("id")
+
+    @extend_schema(request=SweepChangeSerializer)
+    def partial_update(self, request: Request, pk: int) -> Response:
+        """Renames it. Its runs keep their names."""
+        sweep = self.get_object()
+        name = self.body(SweepChangeSerializer).get("name", sweep.name)
+        return Response(SweepSerializer(sweeps.rename_sweep(sweep, name)).data)
 
     @extend_schema(request=None)
     @action(["POST"], detail=True)

@@ -6,6 +6,7 @@ from trainer.config.run import MAX_TOKENS
 from trainer.preflight.report import TITLES, Verdict
 from webapp.api.schema import reference
 from webapp.api.serializers import JOB_FIELDS, Body, json_field, number_field
+from webapp.errors import MAX_NAME_LENGTH
 from webapp.launching.models import Preflight, PreflightEnvironment, Sweep, SweepMember
 from webapp.launching.sweep_results import HELD_OUT, METRICS
 from webapp.launching.sweeps import statuses_of
@@ -184,6 +185,10 @@ class SweepSerializer(serializers.ModelSerializer[Sweep]):
 
     def get_statuses(self, sweep: Sweep) -> dict[str, int]:
         return statuses_of(sweep)
+
+
+class SweepChangeSerializer(Body):
+    name = serializers.CharField(max_length=MAX_NAME_LENGTH, required=False)
 
 
 class SpreadSerializer(serializers.Serializer[Any]):

@@ -11,7 +11,7 @@ from rollouts.errors import InvalidInput
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.config.run import ModelSettings
 from webapp.accounts.models import User
-from webapp.errors import MAX_NAME_LENGTH, checked_name
+from webapp.errors import MAX_NAME_LENGTH, Conflict, checked_name
 from webapp.jobs.models import ENDED, Status
 from webapp.launching.models import Sweep, SweepMember
 from webapp.projects import audit
@@ -73,6 +73,18 @@ def launch_sweep(
             variants.append(variant)
         sweep.members.create(run=run, variant=variants.index(variant), settings=point)
     return audit.note("launch", sweep, f"Runs: {len(points)}. It varies {', '.join(grid)}.")
+
+
+@transaction.atomic
+def rename_sweep(sweep: Sweep, name: str) -> Sweep:
+    """Its runs keep their names."""
+    name = checked_name(name)
+    if detail := audit.changes({"name": sweep.name}, {"name": name}):
+        if not Sweep.objects.filter(pk=sweep.pk).update(name=name):
+            raise Conflict("This sweep has just been deleted.")
+        sweep.name = name
+        audit.note("change", sweep, detail)
+    return sweep
 
 
 def without_seed(point: Point) -> Point:

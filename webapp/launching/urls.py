@@ -24,6 +24,7 @@ pages = [
     path("runs/preflights/<int:pk>/stop/", preflights.stop, name="preflight-stop"),
     path("runs/sweeps/", sweeps.sweep_list, name="sweeps"),
     path("runs/sweeps/<int:pk>/", sweeps.sweep, name="sweep"),
+    path("runs/sweeps/<int:pk>/rename/", sweeps.rename, name="sweep-rename"),
     path("runs/sweeps/<int:pk>/stop/", sweeps.stop, name="sweep-stop"),
 ]
 api = [

@@ -113,6 +113,7 @@ ROUTES = {
     "environments/ID/edit/": FORM,
     "runs/ID/demonstrations/": FORM,
     "runs/ID/further/": FORM,
+    "runs/sweeps/ID/rename/": FORM,
     "projects/ID/": Needs(Role.VIEWER, Role.OWNER),
     "projects/ID/audit-log/": OWNERS,
     "projects/ID/leave/": Needs(Role.VIEWER, Role.VIEWER),

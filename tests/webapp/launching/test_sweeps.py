@@ -54,6 +54,21 @@ def test_each_combination_is_one_run_with_its_own_defaults(api, routing):
     ]
 
 
+def test_a_sweep_is_renamed_and_a_newer_name_is_not_overwritten_unseen(api, browser, routing):
+    pk = api.create("sweeps/", **body(routing, {"seed": [1]}))["id"]
+    page = f"/runs/sweeps/{pk}/rename/"
+    assert page in browser.get(f"/runs/sweeps/{pk}/").text
+    typed = {"version": browser.get(page).context["edit"].version, "name": "mine"}
+    assert browser.post(page, typed | {"name": " "}).status_code == 400
+    assert api.patch(f"sweeps/{pk}/", {"name": " "}).status_code == 400
+    assert api.patch(f"sweeps/{pk}/", {"name": "newer"}).json()["name"] == "newer"
+    clash = browser.post(page, typed)
+    assert clash.status_code == 409 and 'value="mine"' in clash.text and Sweep.objects.get().name == "newer"
+    assert browser.post(page, typed | {"version": clash.context["edit"].version}).status_code == 302
+    assert (Sweep.objects.get().name, Run.objects.get().name) == ("mine", "rates: seed=1")
+    assert AuditEntry.objects.filter(action="change", record_type="sweep").count() == 2
+
+
 def test_a_grid_with_any_fault_makes_nothing(api, routing):
     refusals = [
         ({RATE: [1e-5, -1]}, 400, f"grid.{RATE}", "With learning_rate=-1: "),

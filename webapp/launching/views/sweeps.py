@@ -1,5 +1,7 @@
 """The list of sweeps, and one sweep's page."""
 
+from contextlib import suppress
+
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
@@ -9,8 +11,10 @@ from django.views.decorators.http import require_POST
 from webapp.jobs.models import ENDED
 from webapp.launching.models import Sweep
 from webapp.launching.sweep_results import HELD_OUT, METRICS, Variant, variants_of
-from webapp.launching.sweeps import statuses_of, stop_sweep, sweeps
-from webapp.pages.responses import paged, render_page
+from webapp.launching.sweeps import rename_sweep, statuses_of, stop_sweep, sweeps
+from webapp.pages.edits import Edit, EditConflict
+from webapp.pages.responses import paged, problems_to, render_page
+from webapp.pages.schema_forms import Input
 from webapp.projects.context import listed
 from webapp.run_files.grids import SEED, label
 from webapp.runs.listing import with_environments
@@ -60,6 +64,23 @@ def _best(variants: list[Variant]) -> int | None:
     """The number of the one with the highest held-out reward, if two or more are final and it has no equal."""
     ranked = sorted((each.held_out.mean, each.number) for each in variants if each.final and each.held_out)
     return ranked[-1][1] if len(ranked) > 1 and ranked[-1][0] > ranked[-2][0] else None
+
+
+@never_cache
+def rename(request: HttpRequest, pk: int) -> HttpResponse:
+    found, status = get_object_or_404(Sweep, pk=pk), 200
+    edit = Edit(found, lambda each: {"name": each.name}, request.POST)
+    typed = request.POST.get("name", found.name)
+    name = Input(name="name", label="Name", text=typed, help="Its runs keep their names.", required=True)
+    if request.method == "POST":
+        shown = problems_to(lambda problems: name.problems.extend(problems.values()))
+        with shown, suppress(EditConflict), edit.saving({"name": typed}):
+            rename_sweep(found, typed)
+            messages.success(request, "The name is saved.")
+            return redirect("pages:sweep", pk)
+        name.text, status = edit.taken.get("name", typed), 409 if edit.has_conflict else 400
+    context = {"sweep": found, "name": name, "edit": edit}
+    return render_page(request, "launching/rename_sweep.html", context, status=status)
 
 
 @require_POST
