@@ -120,7 +120,7 @@ class Client(BaseClient):
         return Run(self._connection, self._connection.record("run", id))
 
     def runs(self, *, limit: int | None = None, **filters: Any) -> list[Run]:
-        """Newest first. Takes the filters of `GET runs/`."""
+        """Newest first. Takes the filters of `GET runs/`, and raises `CoppiceError` for any other."""
         found = islice(self._connection.each("runs/", **filters), limit)
         return [Run(self._connection, record) for record in found]
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
@@ -22,6 +23,7 @@ UPLOAD_TIMEOUT = httpx.Timeout(600, connect=5)
 # An idle connection is dropped before the server's 5 s, so that no request meets one that is closing.
 LIMITS = httpx.Limits(max_connections=32, max_keepalive_connections=32, keepalive_expiry=2)
 RATE_LIMIT_SECONDS = 300
+WARNED_NAME_CHARS = 60
 OUTAGES = (502, 503, 504)
 NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 log = logging.getLogger("coppice")
@@ -62,7 +64,9 @@ class Connection:
 
     def request(self, method: str, path: str, **options: Any) -> Any:
         """The answer's JSON, or None if it has no body. Takes the options of `send`."""
-        response = self.send(method, path, **options)
+        return self._json(self.send(method, path, **options))
+
+    def _json(self, response: httpx.Response) -> Any:
         try:
             return None if response.status_code == httpx.codes.NO_CONTENT else response.json()
         except ValueError:
@@ -89,7 +93,7 @@ class Connection:
             else:
                 if response.is_success:
                     self._has_answered = True
-                    if warning := response.headers.get("Warning"):  # Such as of a misspelt filter.
+                    if warning := response.headers.get("Warning"):  # Such as of a misspelt parameter.
                         log.warning("%s", warning.removeprefix("299 - ").strip('"'))
                     return response
                 asked = _retry_after(response)
@@ -130,7 +134,12 @@ class Connection:
 
     def each(self, path: str, **filters: Any) -> Iterator[Json]:
         """A list's results, page by page. Only the query of `next` is used: a proxy may hide the true address."""
-        page = self.request("GET", path, params={"page_size": 1000, **filters})
+        first = self.send("GET", path, params={"page_size": 1000, **filters})
+        if unknown := _ignored(
+            first, filters
+        ):  # The list would hold too much, and may be about to be deleted.
+            raise CoppiceError(f"GET {path} has no filter named {', '.join(map(repr, unknown))}.")
+        page = self._json(first)
         yield from page["results"]
         while page["next"]:
             page = self.request("GET", path, params=httpx.URL(page["next"]).params)
@@ -154,6 +163,12 @@ class Connection:
                 yield response
         except httpx.TransportError as error:
             raise Unreachable(f"The download from {self.url} broke off: {error}") from None
+
+
+def _ignored(response: httpx.Response, filters: Json) -> list[str]:
+    """Those that the server's warning ends with."""
+    named = re.split(r'[ ,"]+', response.headers.get("Warning", "").rpartition(": ")[2])
+    return [name for name in filters if quote(name[:WARNED_NAME_CHARS], errors="replace") in named]
 
 
 def _retry_after(response: httpx.Response) -> float | None:
