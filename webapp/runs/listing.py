@@ -4,7 +4,20 @@ from typing import Any
 
 from django import forms
 from django.contrib.postgres.expressions import ArraySubquery
-from django.db.models import FloatField, Func, OuterRef, Prefetch, Q, QuerySet, Subquery, TextField, Value
+from django.db.models import (
+    Case,
+    FloatField,
+    Func,
+    IntegerField,
+    OuterRef,
+    Prefetch,
+    Q,
+    QuerySet,
+    Subquery,
+    TextField,
+    Value,
+    When,
+)
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast
 from django.db.models.lookups import Exact
@@ -15,6 +28,7 @@ from webapp.jobs.models import Status
 from webapp.runs.models import Change, Evaluation, Run, RunEnvironment, Step
 
 TREND_STEPS = 60
+LAST_STEP = 2**31 - 1
 
 
 def with_environments(runs: QuerySet[Run]) -> QuerySet[Run]:
@@ -30,7 +44,9 @@ def steps_so_far() -> QuerySet[Step]:
 def evaluations_so_far() -> QuerySet[Evaluation]:
     """A run that evaluates a checkpoint stays at step 0, while its result bears the checkpoint's step."""
     only_evaluates = Exact(Value(Run.Kind.EVALUATION.value), OuterRef("kind"))
-    return Evaluation.objects.filter(Q(step__lte=OuterRef("step")) | Q(only_evaluates), run=OuterRef("pk"))
+    # One bound, which the index on run and step can take, as it cannot take an OR.
+    last = Case(When(only_evaluates, then=LAST_STEP), default=OuterRef("step"), output_field=IntegerField())
+    return Evaluation.objects.filter(run=OuterRef("pk"), step__lte=last)
 
 
 def _metric(name: str) -> QuerySet[Any]:
