@@ -18,6 +18,7 @@ from webapp.environments.models import Dataset, FileArchive, Task
 from webapp.housekeeping.kinds import KINDS
 from webapp.housekeeping.purging import pending
 from webapp.images.models import StoredImage
+from webapp.jobs.models import Status
 from webapp.projects.scope import visible
 from webapp.runs.models import Checkpoint, Event, Export, Run
 from webapp.trajectories.models import Call, Group, Rollout, Transcript
@@ -35,6 +36,8 @@ PARTS = {
     "images": "Images",
     "environment_files": "Environments' files",
 }
+_counted: dict[tuple[Any, ...], int] = {}
+"""Rollouts, by the state that their run was in when this process counted them."""
 
 
 @dataclass(frozen=True)
@@ -100,11 +103,28 @@ def _of_runs(runs: QuerySet[Run]) -> list[Usage]:
     exports = Export.objects.filter(checkpoint__run__in=list(usages)).values_list("checkpoint__run")
     for run_id, size in exports.annotate(Sum("size_bytes")):
         usages[run_id].parts["exports"] = size or 0
-    counts = dict(Rollout.objects.values_list("run").annotate(count=Count("*")))
+    counts = _rollout_counts()
     each = _table_bytes(Rollout, Call, Transcript, Group, Event) / max(1, sum(counts.values()))
     for run_id, usage in usages.items():
         usage.parts["rollouts"] = round(each * counts.get(run_id, 0))
     return list(usages.values())
+
+
+def _rollout_counts() -> dict[int, int]:
+    """By run. Only running and deleted runs gain or lose rollouts, so any other is counted once as it stands."""
+    global _counted
+    runs = Run._base_manager.values_list("pk", "status", "deleted_at", "attempt", "step", "created_at")
+    states = {run[0]: run for run in runs}
+    known = _counted
+    counts = {pk: known[state] for pk, state in states.items() if state in known}
+    rollouts = Rollout.objects.filter(run__in=states.keys() - counts.keys())
+    counts |= rollouts.values_list("run").annotate(count=Count("*"))
+    _counted = {
+        (pk, status, deleted_at, *rest): counts.get(pk, 0)
+        for pk, status, deleted_at, *rest in states.values()
+        if status != Status.RUNNING and not deleted_at
+    }
+    return counts
 
 
 def _log_bytes(folder: Path) -> int:
