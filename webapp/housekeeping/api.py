@@ -12,9 +12,9 @@ from webapp.api.serializers import validated
 from webapp.housekeeping import serializers
 from webapp.housekeeping.deleting import Plan, delete
 from webapp.housekeeping.freeing import CHOICES, Freeing
-from webapp.housekeeping.kinds import KINDS, chosen
+from webapp.housekeeping.kinds import KINDS, chosen, relabel_all
 from webapp.housekeeping.storage import measure
-from webapp.projects.relabelling import relabel, relabel_all
+from webapp.projects.relabelling import relabel
 
 DEPENDED_ON = OpenApiResponse(description="Something depends on it, or is still at work. `detail` names it.")
 

@@ -177,8 +177,11 @@ class Plan:
         """Whoever would depend on one of these holds it first, so none gains a dependant meanwhile."""
         runs = {*self._family.rows(Run).values_list("pk", flat=True)}
         runs |= {each.run_id for each in self.records if isinstance(each, Checkpoint)}
+        datasets = self._family.rows(Dataset)
+        # `mark` also changes the datasets whose held-out set goes.
+        wider = {Run: Q(pk__in=runs), Dataset: Q(pk__in=datasets) | Q(held_out__in=datasets)}
         for model in KINDS.values():
-            rows = model._base_manager.filter(pk__in=runs if model is Run else self._family.rows(model))
+            rows = model._base_manager.filter(wider.get(model, Q(pk__in=self._family.rows(model))))
             list(rows.order_by("pk").select_for_update(no_key=True).values_list("pk"))
 
 

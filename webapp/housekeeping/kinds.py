@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from django.db import transaction
 from django.db.models import Model
 from django.http import Http404
 from django.urls import reverse
@@ -10,6 +11,7 @@ from django.urls import reverse
 from rollouts.errors import InvalidInput
 from webapp.accounts.models import Project
 from webapp.environments.models import Dataset, Environment
+from webapp.projects.relabelling import relabel
 from webapp.projects.scope import require_role, visible
 from webapp.runs.models import Checkpoint, Export, Run
 
@@ -44,6 +46,18 @@ def chosen(ids: Mapping[str, Sequence[int]]) -> list[Any]:
             require_role(found[pk])
             records.append(found[pk])
     return records
+
+
+@transaction.atomic
+def relabel_all(records: Iterable[Any], **changes: Any) -> None:
+    for record in sorted(records, key=_lock_order):
+        relabel(record, **changes)
+
+
+def _lock_order(record: Model) -> tuple[int, int]:
+    """The same as a deletion's, so that the two never deadlock. A checkpoint is held by its run's row."""
+    kind, pk = ("run", record.run_id) if isinstance(record, Checkpoint) else (kind_of(record), record.pk)
+    return list(KINDS).index(kind), pk
 
 
 def with_parents(model: Any) -> Any:

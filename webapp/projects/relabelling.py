@@ -35,12 +35,6 @@ def relabel(record: L, *, add_tags: Sequence[str] = (), remove_tags: Sequence[st
     return record
 
 
-@transaction.atomic
-def relabel_all(records: Iterable[Labelled], **changes: Any) -> None:
-    for record in sorted(records, key=lambda each: each.pk):  # Two requests then lock in the same order.
-        relabel(record, **changes)
-
-
 def _checked(record: Any, field: str, value: Any) -> Any:
     if field == "name":
         return "" if record._meta.get_field("name").blank and not value.strip() else checked_name(value)

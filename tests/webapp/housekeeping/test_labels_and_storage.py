@@ -1,14 +1,20 @@
 import asyncio
 import json
+import re
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 import coppice as client
+from tests.support.records import add_group, make_dataset
 from tests.support.waiting import wait_until
 from tests.webapp.automation.test_remote_commands import coppice  # noqa: F401
 from tests.webapp.housekeeping.conftest import add_checkpoint, finished_run, holdings, last_path
-from webapp.housekeeping import purging
-from webapp.housekeeping.kinds import kind_of
+from webapp.environments.models import Dataset
+from webapp.housekeeping import deleting, purging
+from webapp.housekeeping.kinds import kind_of, relabel_all
+from webapp.housekeeping.storage import _rollout_counts
 from webapp.projects.models import AuditEntry
 from webapp.runs.models import Evaluation, Export, Run
 
@@ -52,6 +58,45 @@ def test_every_kind_is_labelled_and_found_by_tag(api, browser, routing):
     assert api.post("records/edit/", both | {"add_tags": [str(n) for n in range(31)]}).status_code == 400
     assert api.post("records/edit/", both | {"add_tags": ["x"], "remove_tags": ["a b"]}).status_code == 204
     assert list(Run.objects.order_by("pk").values_list("tags", flat=True)) == [["paper", "x"], ["x"]]
+
+
+def locked_by(act):
+    """The table and the id of each row, in the order in which they are first locked."""
+    with CaptureQueriesContext(connection) as queries:
+        act()
+    rows = []
+    with connection.cursor() as cursor:
+        for sql in (each["sql"] for each in queries if re.search("FOR (NO KEY )?UPDATE", each["sql"])):
+            cursor.execute(sql)
+            rows += [(re.search(r'FROM "(\w+)"', sql)[1], pk) for (pk,) in cursor.fetchall()]
+    return list(dict.fromkeys(rows))
+
+
+def test_a_bulk_edit_locks_rows_in_the_order_of_a_deletion(routing, owner):
+    older, newer = finished_run(routing), finished_run(routing)
+    training, held_out = make_dataset(owner, 1), make_dataset(owner, 1)
+    Dataset.objects.filter(pk=training.pk).update(held_out=held_out)
+    going = [
+        held_out,
+        routing,
+        newer.checkpoints.first(),
+        add_checkpoint(older, 3),
+        Export.objects.latest("pk"),
+    ]
+    edited = locked_by(lambda: relabel_all([*going, training], archived=True))
+    assert len(edited) == 6
+    assert [row for row in locked_by(deleting.Plan(going).lock) if row in edited] == edited
+
+
+def test_rollouts_are_counted_again_only_if_their_run_has_moved(routing, django_assert_num_queries):
+    run = finished_run(routing)
+    assert _rollout_counts() == {run.pk: 4}
+    with django_assert_num_queries(1):
+        assert _rollout_counts() == {run.pk: 4}
+    for count, state in ((6, {"attempt": 2}), (8, {"status": "running"}), (10, {})):
+        add_group(run, status="dropped")
+        Run.objects.update(name="moved", **state)
+        assert _rollout_counts() == {run.pk: count}
 
 
 def test_the_form_loses_neither_what_was_typed_nor_a_newer_save(api, browser, run):
@@ -128,6 +173,10 @@ def test_the_commands_and_the_client(coppice, server, bearer, routing):  # noqa:
     with client.Client(*address) as remote:
         with pytest.raises(client.CoppiceError, match="is no dataset"):
             remote.delete("dataset", remote.run(fork.pk))
+        with pytest.raises(client.CoppiceError, match="no filter named 'stauts', 'étiquette'"):
+            remote.runs(stauts="failed", tag="junk", étiquette="junk")
+        with pytest.raises(client.CoppiceError, match="no filter named 'rnu'"):
+            remote.results("exports/", rnu=fork.pk)
         assert remote.delete("run", remote.runs(tag="none"))["records"] == []
         assert remote.delete("export", remote.results("exports/", run=fork.pk))["size_bytes"] == 50
     assert Export.objects.count() == 1

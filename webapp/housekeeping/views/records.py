@@ -14,10 +14,10 @@ from rollouts.errors import InvalidInput
 from webapp.accounts.models import Project
 from webapp.errors import Conflict
 from webapp.housekeeping import deleting
-from webapp.housekeeping.kinds import KINDS, MAX_CHOSEN, chosen, kind_of, page_of, title_of
+from webapp.housekeeping.kinds import KINDS, MAX_CHOSEN, chosen, kind_of, page_of, relabel_all, title_of
 from webapp.pages.edits import Edit, EditConflict
 from webapp.pages.responses import outcome_as_message, render_page, whole_number
-from webapp.projects.relabelling import relabel, relabel_all, typed_tags
+from webapp.projects.relabelling import relabel, typed_tags
 
 LISTS = {"environment": "pages:environments", "dataset": "pages:datasets", "project": "pages:projects"}
 
