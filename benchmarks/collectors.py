@@ -18,7 +18,7 @@ from tests.support.models import save_tiny_model
 GROUPS, GROUP_SIZE, STALENESS, TOKENS = 16, 8, 2, 16
 PATCH = """
 import sys
-if "runs.part" in sys.orig_argv:
+if "webapp.execution.fork_server" in sys.orig_argv or "runs.part" in sys.orig_argv:
     from benchmarks.scripted_replica import install
     install({places}, {call_seconds})
 """

@@ -155,20 +155,28 @@ def _cut(
     paths: Sequence[Path], max_paths: int, max_nodes: int, ahead: NDArray[np.int64] | None = None
 ) -> Iterator[list[Path]]:
     pieces: list[Path] = []
-    nodes = done = 0
+    nodes = done = seen = 0
     for slots, start in paths:
         while start < len(slots):
             # Deep tiles are larger, so that copies of ancestors stay a small multiple of the tree.
             limit = max(max_nodes, start // 4)
-            if nodes >= limit or len(pieces) == max_paths:
+            # Further paths waste little while most of what the tile sees is a prefix that they share.
+            new = start - _common_length(pieces[-1].slots, slots[:start]) if pieces else start
+            if nodes >= limit or (len(pieces) >= max_paths and seen + new > start + start // 2):
                 yield pieces
-                pieces, nodes = [], 0
+                pieces, nodes, seen, new = [], 0, 0, start
             end = min(len(slots), start + limit - nodes)
             if ahead is not None:  # Nodes that see each other stay in one piece.
                 end += int(ahead[done + end - start - 1])
             pieces.append(Path(slots[:end], start))
+            seen += new + end - start
             nodes, done, start = nodes + end - start, done + end - start, end
     yield pieces
+
+
+def _common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    """Paths of a tree that have parted never meet again."""
+    return int(np.count_nonzero(first[: len(second)] == second[: len(first)]))
 
 
 def _tile(pieces: list[Path]) -> _Tile:

@@ -13,6 +13,7 @@ from rollouts.chat.template import TemplateRefusal
 from rollouts.errors import CoppiceError
 from rollouts.modeling.architecture import body_of, context_length, layers_of, long_rope_from
 from rollouts.modeling.attention import Path, leaves
+from rollouts.modeling.carry import Carry
 from rollouts.modeling.flex import MIN_NODES, flex_works
 from rollouts.modeling.fused import fuse_layers
 from rollouts.modeling.linear import use_fast_linear
@@ -76,21 +77,23 @@ class LanguageModel:
         paths: Sequence[Path],
         cache: Cache | None = None,
         shown: Sequence[PromptImages] = (),
+        carry: Carry | None = None,
     ) -> Tensor:
         """[nodes, width] for the fresh nodes of `paths`. `shown` has each path's images."""
-        flex = cache is None and len(tokens) > MIN_NODES and self._takes_flex()
+        is_whole = cache is None and not (carry and carry.has_trunk)
+        flex = is_whole and len(tokens) > MIN_NODES and self._takes_flex()
         if any(each.spans for each in shown):
             table, version = self.module.get_input_embeddings(), self.version if cache else None
             with self.autocast():
                 inputs = self.encoder().inputs(table, tokens, paths, shown, version)
-                tree = Tree(paths, self.device, cache, flex=flex, ahead=inputs.ahead)
+                tree = Tree(paths, self.device, cache, flex=flex, carry=carry, ahead=inputs.ahead)
                 positions = tree.positions[None] if inputs.positions is None else inputs.positions
                 output = self.body(**inputs.for_body, position_ids=positions, tree=tree, use_cache=False)
             hidden: Tensor = output.last_hidden_state[0]
             return hidden
         if self.why_no_trees:
             return self._as_rows(tokens, paths)
-        return self._as_tree(tokens, Tree(paths, self.device, cache, flex=flex))
+        return self._as_tree(tokens, Tree(paths, self.device, cache, flex=flex, carry=carry))
 
     def encoder(self) -> VisionEncoder:
         """Raises `TemplateRefusal` if the model cannot be shown images."""
@@ -172,7 +175,7 @@ class LanguageModel:
         if others := set(kinds) - TREE_LAYERS:
             raise NotImplementedError(f"it has layers of the kind {', '.join(sorted(others))}")
         hidden = self._as_tree(TRUNK + BRANCH, tree)
-        if tree.delta_rules != kinds.count("linear_attention"):
+        if tree.delta_rules != kinds.count("linear_attention") or tree.delta_rules > tree.convolutions:
             raise NotImplementedError("its recurrent layers are of another kind than the gated delta rule")
         if not agrees(hidden):
             raise NotImplementedError("a branch gives other results than its own row")

@@ -1,7 +1,7 @@
 """The sizes of the pieces in which work is done. They bound memory, so its plan reads them too, without torch."""
 
 TILE_LIMITS = {"cpu": (6, 64), "cuda": (64, 1024)}
-"""A tile's most paths and nodes. A GPU prefers wasted arithmetic to many small kernels."""
+"""A tile's most paths and nodes, unless it is deep. A GPU prefers wasted arithmetic to many small kernels."""
 WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 """How many narrow weights. An output head can be gigabytes in float32."""
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**26}
@@ -15,3 +15,8 @@ IMAGE_CACHE_BYTES = 2**31
 """Of host memory, for the features of images that a vision encoder has seen."""
 WAITING_PIXEL_BYTES = 2**27
 """Likewise, for processed images that it has yet to see."""
+
+
+def most_held(budget: int, longest: int) -> int:
+    """The tokens of a micro-batch and its trunks. Beside a long trace there is room for some of its siblings."""
+    return max(budget, longest + budget // 4)

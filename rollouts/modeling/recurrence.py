@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollouts.modeling.attention import Path
+from rollouts.modeling.carry import Carry
 
 EMPTY = 0
-"""The row of the state before the first token."""
+"""The row of the state before the first token, or at the end of the trunk."""
 CHUNK = 64
 SHORT = 16
 """Segments up to this length share a batch. Longer ones share it with those of up to twice their length."""
@@ -60,8 +61,11 @@ class _Batch:
 
 
 class TreeRecurrence:
-    def __init__(self, paths: Sequence[Path], device: torch.device, store: StateStore | None = None) -> None:
-        self._device, self._store = device, store
+    def __init__(
+        self, paths: Sequence[Path], device: torch.device, carry: Carry, store: StateStore | None = None
+    ) -> None:
+        """Without a store, paths that begin below the root all begin at the end of the carry's trunks."""
+        self._device, self._carry, self._store = device, carry, store
         slots: list[int] = []
         places: dict[int, int] = {}
         parents: dict[int, int] = {}  # For a path's first node: its parent's place, if that is in this pass.
@@ -82,7 +86,7 @@ class TreeRecurrence:
         cuts.update(places[slot] + 1 for slot in (store.wanted if store else ()) if slot in places)
         self._parents = np.arange(-1, len(slots) - 1)
         self._parents[list(parents)] = list(parents.values())
-        self._stored = {start: store.row_of(slot) for start, slot in stored.items()} if store else {}
+        self._stored = {start: store.row_of(slot) if store else EMPTY for start, slot in stored.items()}
         ending_at: dict[int, _Segment] = {}
         for start, end in pairwise(sorted(cuts)):
             above = ending_at.get(int(self._parents[start]))
@@ -105,7 +109,11 @@ class TreeRecurrence:
         if self._store:
             table = self._store.table(layer, (size - 1, channels), inputs)
             earlier.append(table[self._entering].flatten(0, 1))
+        else:
+            earlier += [self._carry.state(layer, inputs.new_zeros(size - 1, channels))] * len(self._stored)
         source = torch.cat([*earlier, inputs])
+        if self._carry.is_trunk:
+            self._carry.leave(layer, source[windows[1:, -1]])
         if self._store:
             table[self._leaving[1]] = source[windows[1:, self._leaving[0]].T]
         outputs = inputs * weights[-1]
@@ -125,7 +133,7 @@ class TreeRecurrence:
             each.index_select(0, self._gathered).split([batch.nodes.numel() for batch in batches])
             for each in padded
         ]
-        states, outputs = {EMPTY: empty}, []
+        states, outputs = {EMPTY: self._carry.state(layer, empty)}, []
         for batch, *rows in zip(batches, *parts, strict=True):
             rows = [each.unflatten(0, batch.nodes.shape) for each in rows]
             longest = batch.nodes.shape[1]
@@ -148,6 +156,8 @@ class TreeRecurrence:
             else:
                 table.index_copy_(0, batch.rows, state)
             outputs.append(output.flatten(0, 1))
+        if self._carry.is_trunk:
+            self._carry.leave(layer, states[len(self._parents)])
         return torch.cat(outputs).index_select(0, order)
 
     @functools.cached_property

@@ -17,6 +17,7 @@ from transformers import AttentionInterface
 from transformers.activations import ACT2FN
 
 from rollouts.modeling.attention import KeyValueStore, Path, TreeAttention, layer_window
+from rollouts.modeling.carry import Carry
 from rollouts.modeling.flex import FlexTree
 from rollouts.modeling.recurrence import StateStore, TreeRecurrence
 
@@ -45,14 +46,17 @@ class Tree:
         *,
         flex: bool = False,
         ahead: NDArray[np.int64] | None = None,
+        carry: Carry | None = None,
     ) -> None:
-        self._ahead = ahead
+        self._ahead, self.carry = ahead, carry or Carry([], is_trunk=False)
         self._paths, self._device, self._cache, self._flex = paths, device, cache, flex
         depths = np.concatenate([np.arange(path.fresh, len(path.slots)) for path in paths])
         self.positions = torch.from_numpy(depths).to(device)
         self.attended: list[AttentionShape] = []
         self.convolutions = self.delta_rules = 0
         """These three say which layers have come here."""
+        self.last_convolution: nn.Module | None = None
+        """It names the layer of the delta rule that follows it."""
 
     @functools.cached_property
     def attention(self) -> Any:
@@ -64,7 +68,9 @@ class Tree:
 
     @functools.cached_property
     def recurrence(self) -> TreeRecurrence:
-        return TreeRecurrence(self._paths, self._device, self._cache.states if self._cache else None)
+        return TreeRecurrence(
+            self._paths, self._device, self.carry, self._cache.states if self._cache else None
+        )
 
 
 def route_recurrences(model: nn.Module) -> None:
@@ -99,8 +105,8 @@ def _convolution(
     """Of [1, channels, nodes]."""
     if layer.dilation != (1,):
         raise NotImplementedError("its convolutions are dilated")
-    tree.convolutions += 1
-    outputs = tree.recurrence.convolve(("convolution", tree.convolutions), inputs[0].T, layer.weight[:, 0].T)
+    tree.convolutions, tree.last_convolution = tree.convolutions + 1, layer
+    outputs = tree.recurrence.convolve(("convolution", layer), inputs[0].T, layer.weight[:, 0].T)
     outputs = outputs if layer.bias is None else outputs + layer.bias
     return (ACT2FN[activation](outputs) if activation else outputs).to(inputs.dtype).T[None]
 
@@ -119,7 +125,7 @@ def _delta_rule(
     tree.delta_rules += 1
     with torch.autocast(g.device.type, enabled=False):  # The state gathers rounding errors over a whole row.
         rows = [each[0] for each in (*inputs, g, beta)]
-        return tree.recurrence.delta_rule(("delta rule", tree.delta_rules), own, rows)[None], None
+        return tree.recurrence.delta_rule(("delta rule", tree.last_convolution), own, rows)[None], None
 
 
 def _attention(
@@ -132,6 +138,11 @@ def _attention(
     given = {"cap": options.get("softcap"), "sinks": options.get("s_aux")}
     extras = {name: each for name, each in given.items() if each is not None}
     tree.attended.append(AttentionShape(query.shape[1], key.shape[1], query.shape[3], not extras))
+    if tree.carry.has_trunk or tree.carry.is_trunk:
+        key, value = (
+            tree.carry.extended((name, module), each[0].transpose(0, 1)).transpose(0, 1)[None]
+            for name, each in (("keys", key), ("values", value))
+        )
     return tree.attention.attend(query, key, value, options.get("scaling"), window, **extras), None
 
 

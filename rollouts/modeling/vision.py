@@ -165,5 +165,9 @@ def _fresh_spans(
     """Those that the pass computes, each with its first node. Paths share all of a span or none of it."""
     node = 0
     for (slots, fresh), prompt in zip(paths, shown, strict=True):
-        yield from ((node + span.start - fresh, span, prompt) for span in prompt.spans if span.start >= fresh)
+        yield from (
+            (node + span.start - fresh, span, prompt)
+            for span in prompt.spans
+            if fresh <= span.start < len(slots)
+        )
         node += len(slots) - fresh

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.instance import VOWELS, Instance
+from tests.support.instance import VOWELS, Instance, arguments_of
 from tests.support.models import save_tiny_model
 from tests.support.waiting import wait_until
 
@@ -28,7 +28,7 @@ def caught_at_work(cluster, collector):
     """Leaves the collector frozen if it holds two open groups, since one may be on its way into the database."""
     collector.suspend()
     held = "SELECT id FROM trajectories_group WHERE status = 'open' AND collector_id = %s"
-    if len(cluster.query(held, int(collector.cmdline()[-2]))) > 1:
+    if len(cluster.query(held, int(arguments_of(collector)[-2]))) > 1:
         return True
     collector.resume()
     return False
@@ -45,7 +45,7 @@ def test_a_run_finishes_although_a_collector_is_killed(cluster, tiny_model):
             return cluster.results(f"runs/{run}/metrics/", page_size=1000)
 
         wait_until(lambda: sum(step["collectors"] == 2 for step in steps()) > 1, 150, steps)
-        [victim] = [each for each in two.children() if "runs.part" in each.cmdline()]
+        [victim] = [each for each in two.children(recursive=True) if "runs.part" in arguments_of(each)]
         wait_until(lambda: caught_at_work(cluster, victim), 60, "the collector plays no group")
         victim.kill()
         record = cluster.wait_for(run, "succeeded", seconds=200)

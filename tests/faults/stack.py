@@ -10,7 +10,7 @@ import psutil
 import psycopg
 
 from tests.faults.judge import Judge
-from tests.support.instance import COPPICE, Instance
+from tests.support.instance import COPPICE, Instance, arguments_of
 from tests.support.waiting import is_alive, wait_until
 
 PATIENCE_SECONDS = 240

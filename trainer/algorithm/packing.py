@@ -1,14 +1,47 @@
-"""Packs a step's calls into prefix trees, each within a token budget."""
+"""Packs a step's calls into prefix trees, each within a token budget.
+
+Where the calls that share a long prefix do not fit in one pack, that prefix becomes a trunk, from which packs hang.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollouts.modeling.attention import Path, leaves
+from rollouts.modeling.limits import most_held
 from trainer.algorithm.batch import Sample
+
+SHORTEST_TRUNK_SHARE = 16
+"""A prefix of less than this share of the budget costs less to repeat than to give a pass of its own."""
+
+
+@dataclass(eq=False)
+class Trunk:
+    """Tokens that are computed once for all the packs below them. A node's slot is its depth."""
+
+    above: "Trunk | None"
+    end: int
+    sample: Sample
+    """Any that passes through it."""
+    packs: int = 0
+    """How many hang from it, or from trunks below it."""
+
+    @property
+    def path(self) -> Path:
+        return Path(np.arange(self.end), self.above.end if self.above else 0)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sample.call.ids[self.path.fresh : self.end]
+
+    @property
+    def chain(self) -> list["Trunk"]:
+        """From the root down to itself."""
+        return [*(self.above.chain if self.above else []), self]
 
 
 @dataclass
@@ -19,6 +52,23 @@ class Pack:
     paths: list[Path] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     """Each with the path of the same index."""
+    trunk: Trunk | None = None
+    """Its tokens are not among `tokens`, whose slots follow its own."""
+    longest: int = 0
+
+    def add(self, row: "Row") -> None:
+        """After the row that comes before it, unless it is the first."""
+        known = self.paths[-1].slots[: row.shared] if self.paths else np.arange(self.held)
+        fresh = self.held + np.arange(len(row.tokens) - len(known))
+        self.paths.append(Path(np.concatenate([known, fresh]), len(known)))
+        self.tokens += row.tokens[len(known) :]
+        self.samples.append(row.sample)
+        self.longest = max(self.longest, len(row.tokens))
+
+    @property
+    def held(self) -> int:
+        """The tokens whose activations are in memory while it is computed."""
+        return len(self.tokens) + (self.trunk.end if self.trunk else 0)
 
     def predictors(self) -> NDArray[np.int64]:
         """For each sampled token of each sample, the node whose logits predict it."""
@@ -29,10 +79,6 @@ class Pack:
     def padded_tokens(self) -> int:
         """What it costs as rows."""
         return len(rows := leaves(self.paths)) * max(map(len, rows))
-
-    @property
-    def is_chain(self) -> bool:
-        return len(self.tokens) == len(self.paths[-1].slots)
 
 
 class Row(NamedTuple):
@@ -54,9 +100,16 @@ class Row(NamedTuple):
         return count == 1 or count * max(len(self.tokens), *map(len, rows)) <= budget
 
 
-def pack_samples(samples: Sequence[Sample], budget: int, *, branching: bool = True) -> list[Pack]:
+def pack_samples(
+    samples: Sequence[Sample], budget: int, *, branching: bool = True, trunks: bool = False
+) -> list[Pack]:
     """Without `branching`, a model computes each pack as a padded batch of rows."""
-    return pack_rows(sorted_rows(samples), budget, branching=branching)
+    return pack_rows(sorted_rows(samples), budget, branching=branching, trunks=trunks)
+
+
+def computed_tokens(packs: Sequence[Pack]) -> int:
+    trunks = {trunk for pack in packs if pack.trunk for trunk in pack.trunk.chain}
+    return sum(len(each.tokens) for each in packs) + sum(len(each.tokens) for each in trunks)
 
 
 def sorted_rows(samples: Sequence[Sample]) -> list[Row]:
@@ -67,23 +120,46 @@ def sorted_rows(samples: Sequence[Sample]) -> list[Row]:
     return rows
 
 
-def pack_rows(rows: Sequence[Row], budget: int, *, branching: bool = True) -> list[Pack]:
+def pack_rows(
+    rows: Sequence[Row], budget: int, *, branching: bool = True, trunks: bool = False
+) -> list[Pack]:
     """A trace that is over the budget gets a pack to itself, so at a budget of 0 each pack is one trace."""
+    if branching and trunks:
+        return _hang(rows, budget, None, max(1, budget // SHORTEST_TRUNK_SHARE))
     packs: list[Pack] = []
     for row in rows:
-        tokens, shared, sample = row
         if not packs or not (
             row.fits(len(packs[-1].tokens), budget) if branching else row.fits_beside(packs[-1], budget)
         ):
             packs.append(Pack())
-            shared = 0
-        pack = packs[-1]
-        fresh = np.arange(len(pack.tokens), len(pack.tokens) + len(tokens) - shared)
-        pack.paths.append(
-            Path(np.concatenate([pack.paths[-1].slots[:shared], fresh]) if shared else fresh, shared)
-        )
-        pack.tokens += tokens[shared:]
-        pack.samples.append(sample)
+        packs[-1].add(row)
+    return packs
+
+
+def _hang(rows: Sequence[Row], budget: int, trunk: Trunk | None, shortest: int) -> list[Pack]:
+    """Rows that share `shortest` more tokens than `trunk` stay together, in one pack or under a trunk of theirs.
+
+    Each trunk keeps copies of the keys above it, so `shortest` doubles at each level, which keeps the levels few.
+    """
+    packs: list[Pack] = []
+    depth, filling = trunk.end if trunk else 0, None
+    starts = [at for at, row in enumerate(rows) if not at or row.shared < depth + shortest]
+    for start, end in pairwise([*starts, len(rows)]):
+        first, *others = alike = rows[start:end]
+        size = len(first.tokens) + sum(len(row.tokens) - row.shared for row in others)
+        longest = max(len(row.tokens) for row in alike)
+        if size > most_held(budget, longest):
+            own = Trunk(trunk, min(row.shared for row in others), first.sample)
+            below = _hang(alike, budget, own, 2 * shortest)
+            own.packs, filling = len(below), None
+            packs += below
+            continue
+        longest = max(longest, filling.longest if filling else 0)
+        room = most_held(budget, longest) if trunk else max(budget, longest)
+        if not filling or filling.held + size - first.shared > room:
+            packs.append(filling := Pack(trunk=trunk))
+        for row in alike:
+            filling.add(row)
     return packs
 
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from rollouts.modeling.attention import Path
 from rollouts.modeling.language_model import LanguageModel
 from rollouts.modeling.limits import LOGITS_PER_CHUNK
-from rollouts.modeling.vision import PromptImages
 from trainer.algorithm.batch import Sample
 from trainer.algorithm.loss_inputs import Chunk, LossInputs
 from trainer.algorithm.losses import Tokens, reference_kl, token_losses
@@ -23,14 +22,10 @@ from trainer.algorithm.packing import Pack
 from trainer.config import RunConfig
 from trainer.learner.models import Models
 from trainer.learner.offloading import offloaded_activations
+from trainer.learner.trunks import OpenTrunks
 
 IDLE = Pack([5, 9], [Path(np.arange(2), 0)])
 """Takes the place of a pack where a sharded rank has none: the others need its part of each layer."""
-
-
-def _hidden(model: LanguageModel, pack: Pack) -> Tensor:
-    shown = [PromptImages.of(each.call.prompt_ids, each.call.images) for each in pack.samples]
-    return model.hidden(pack.tokens, pack.paths, shown=shown)
 
 
 class StepGradients:
@@ -46,6 +41,8 @@ class StepGradients:
         self._chunk_nodes = max(1, LOGITS_PER_CHUNK[self._policy.device.type] // self._policy.vocabulary)
         self._by_rollout = config.loss.needs_rollout_ratios
         self.sums: dict[str, float] = defaultdict(float)
+        self.trunks: dict[str, OpenTrunks] = defaultdict(OpenTrunks)
+        """By what they are computed for."""
 
         samples = [sample for pack in packs for sample in pack.samples]
         rollouts = 1 + max(sample.rollout for sample in samples)
@@ -69,7 +66,7 @@ class StepGradients:
             self._policy.hidden(pack.tokens, pack.paths)
             return
         terms = LossInputs(pack, self._policy.device, self._dtype)
-        self._add_log_ratios(terms, _hidden(self._policy, pack)[terms.nodes], split=True)
+        self._add_log_ratios(terms, self._detached("measure", self._policy, pack)[terms.nodes], split=True)
 
     def accumulate(self, pack: Pack) -> None:
         if pack is IDLE:
@@ -77,11 +74,10 @@ class StepGradients:
             return
         terms = LossInputs(pack, self._policy.device, self._dtype)
         reference = self._reference_logprobs(pack, terms)
-        with torch.no_grad():
-            teacher = self._models.teacher
-            teacher_hidden = _hidden(teacher, pack)[terms.nodes] if teacher else None
+        teacher = self._models.teacher
+        teacher_hidden = self._detached("teacher", teacher, pack)[terms.nodes] if teacher else None
         with offloaded_activations() if self._config.offload_activations else nullcontext():
-            hidden = _hidden(self._policy, pack)[terms.nodes]
+            hidden = self.trunks["policy"].hidden(self._policy, pack)[terms.nodes]
         if self._by_rollout:
             self._add_log_ratios(terms, hidden, split=False)
         gradients = []
@@ -97,7 +93,14 @@ class StepGradients:
             del tokens  # Or two chunks' logits would be alive at once.
         if hidden.requires_grad:
             hidden.backward(torch.cat(gradients))
+        self.trunks["policy"].release(pack)
         self.sums["logit_rows"] += len(terms.nodes)
+
+    @torch.no_grad()
+    def _detached(self, purpose: str, model: LanguageModel, pack: Pack) -> Tensor:
+        hidden = self.trunks[purpose].hidden(model, pack)
+        self.trunks[purpose].release(pack)
+        return hidden
 
     def _accumulate_nothing(self) -> None:
         """Goes through the same bodies as `accumulate`, in the same order."""
@@ -159,5 +162,5 @@ class StepGradients:
         if not self._config.loss.kl_beta:
             return [None] * len(chunks)
         with self._models.reference() as model:
-            hidden = _hidden(model, pack)[terms.nodes]
+            hidden = self._detached("reference", model, pack)[terms.nodes]
             return [self._tokens(chunk, model.logits(hidden[chunk.nodes])).logprobs for chunk in chunks]

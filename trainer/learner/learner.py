@@ -12,7 +12,7 @@ from torch import Tensor
 from rollouts.errors import CoppiceError, OutOfMemory
 from rollouts.runtime.progress import awaiting
 from trainer.algorithm.batch import Sample
-from trainer.algorithm.packing import Pack, sorted_rows
+from trainer.algorithm.packing import Pack, computed_tokens, sorted_rows
 from trainer.config import RunConfig
 from trainer.learner import checkpoints
 from trainer.learner.distributed.coordinator import Coordinator
@@ -131,14 +131,13 @@ class Learner:
         for start in range(0, most, stride):
             await self._everywhere(self._worker.passes, kind, start, start + stride)
 
-    def _size(self, pack: Pack) -> int:
-        return pack.padded_tokens if self.models.without_trees else len(pack.tokens)
-
     def _halve_budget(self, packs: list[Pack]) -> None:
-        divisible = [self._size(pack) for pack in packs if not pack.is_chain]
+        longest = max(pack.longest for pack in packs)
+        sizes = (pack.padded_tokens if self.models.without_trees else pack.held for pack in packs)
+        divisible = [size for size in sizes if size > longest]
         if not divisible:
             raise OutOfMemory(
-                f"The learner ran out of memory on single traces of up to {max(len(p.tokens) for p in packs)} "
+                f"The learner ran out of memory on single traces of up to {longest} "
                 "tokens. Set gradient_checkpointing, lora or max_trace_tokens, or choose a smaller model."
             )
         self.token_budget = max(1, min(self.token_budget, max(divisible)) // 2)
@@ -149,7 +148,9 @@ class Learner:
             sums[name] += value
         paths = [path for pack in packs for path in pack.paths]
         trained = sum(len(sample.call.output_ids) for pack in packs for sample in pack.samples)
-        computed, dense = sum(map(self._size, packs)), sum(len(path.slots) for path in paths)
+        as_rows = self.models.without_trees
+        computed = sum(pack.padded_tokens for pack in packs) if as_rows else computed_tokens(packs)
+        dense = sum(len(path.slots) for path in paths)
         rows = sorted_rows([sample for pack in packs for sample in pack.samples])
         flops = self._flops.training(((row.shared, len(row.tokens)) for row in rows), sums["logit_rows"])
         # Every device is held until the slowest is done.

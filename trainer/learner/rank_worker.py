@@ -171,7 +171,10 @@ class RankWorker:
         return await on_device(run)
 
     def _deal(self, samples: list[Sample], budget: int) -> list[list[Pack]]:
-        """Under LongRoPE a long row would change the position embeddings of the short ones in its pack."""
+        """Under LongRoPE a long row would change the position embeddings of the short ones in its pack.
+
+        Its trunk would have the short ones'. Sharded ranks take no trunks either, since their passes must be in step.
+        """
         ranks, branching = self._config.learner.ranks, self.models.without_trees is None
         limit = self.models.long_rope_from or math.inf
         short, long = (
@@ -180,6 +183,7 @@ class RankWorker:
                 budget,
                 ranks,
                 branching=branching,
+                trunks=not (is_long or self.sharded),
             )
             for is_long in (False, True)
         )
@@ -203,6 +207,7 @@ class RankWorker:
             self._out_of_memory = True
 
     def _free_memory(self) -> None:
+        self._step.trunks.clear()
         self.optimizer.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()

@@ -12,6 +12,7 @@ from rollouts.modeling.limits import (
     PREFILL_TOKENS,
     SPARE_STATES,
     TILE_LIMITS,
+    most_held,
 )
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.memory.activations import Pass
@@ -215,6 +216,8 @@ def _learners_pass(config: RunConfig, model: ModelShape, device: Device, work: W
     """Over the largest micro-batch."""
     (prompt, trace), groups = lengths(config, model, work), config.groups_per_step
     whole = _tokens(model, groups, groups * config.group_size, prompt, trace)
+    has_trunks = model.takes_tree and config.learner.strategy != "fsdp"
+    room = most_held(config.token_budget, trace) if has_trunks else config.token_budget
     share = 1.0
     if config.lora and (targets := config.lora.target_modules):
         chosen, usual = (sum(inputs for inputs, _ in model.adapted(each)) for each in (targets, None))
@@ -224,7 +227,7 @@ def _learners_pass(config: RunConfig, model: ModelShape, device: Device, work: W
         device.kind,
         base_weights_on(config, device) if config.lora else "float32",
         size=2 if precision_on(config, device) == "bfloat16" else 4,
-        tokens=max(trace, min(config.token_budget, whole)),
+        tokens=max(trace, min(room, whole)),
         depth=trace,
         prompt=prompt,
         trains_all=not config.lora,

@@ -105,6 +105,7 @@ def _tell(text: str, style: str = "") -> None:
 
 
 def _serve(name: str, queues: Sequence[str]) -> None:
+    from celery import platforms
     from celery.signals import worker_shutting_down
 
     from webapp.celery import app
@@ -126,6 +127,7 @@ def _serve(name: str, queues: Sequence[str]) -> None:
     threads = sum(map(len, worker.machine().devices.values())) + SPARE_THREADS
     worker_shutting_down.connect(_hurry_at_next_signal)
     os.environ["CELERY_SKIP_CHECKS"] = "1"  # Django's checks would import every view.
+    platforms._setproctitle = None  # Its title would overwrite the environment, by which orphans are found.
     try:
         app.worker_main(
             [

@@ -81,7 +81,9 @@ def _serve(worker: socket.socket) -> None:
                     answers.sendall(json.dumps({"code": os.waitstatus_to_exitcode(status)}).encode())
 
 
-def _become_job(arguments: list[str], answers: socket.socket, stdin: int, output: int, *watchdog: int) -> NoReturn:
+def _become_job(
+    arguments: list[str], answers: socket.socket, stdin: int, output: int, *watchdog: int
+) -> NoReturn:
     try:
         os.setsid()
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -108,7 +110,7 @@ def _look_new() -> None:
     import torch
 
     setproctitle.setproctitle(" ".join(["python", child.__name__, *sys.argv[1:]]))
-    np.random.seed()  # noqa: NPY002
+    np.random.seed()
     torch.default_generator.seed()
 
 

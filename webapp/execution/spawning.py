@@ -7,10 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from webapp.execution import heartbeat
 from webapp.execution.variables import job_variables
@@ -56,7 +56,7 @@ class ForkServer:
     """The worker's end. Once it is retired, or the worker has died, the server ends with the last of its jobs."""
 
     def __init__(self) -> None:
-        self._packages, self._is_ready = _last_installation(), False
+        self._packages, self._is_ready = _installed_packages(), False
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             # If an import fails, the job that is started afresh shows why in its own log.
@@ -74,7 +74,7 @@ class ForkServer:
     def is_outdated(self) -> bool:
         """One that could not even start is not tried again with the same packages."""
         has_died = self._process.returncode is not None and (self._is_ready or self._process.returncode < 0)
-        return has_died or self._packages != _last_installation()
+        return has_died or self._packages != _installed_packages()
 
     def wait_until_ready(self) -> bool:
         if not self._is_ready and select.select([self._socket], [], [], PATIENCE_SECONDS)[0]:
@@ -122,7 +122,11 @@ def spawn(
 ) -> subprocess.Popen[bytes] | ForkedProcess:
     """In a session of its own. A job with GPUs is not forked, since imports may already settle which it sees."""
     server = None if gpus else _current_server()
-    if server and server.wait_until_ready() and (forked := server.fork(arguments, [stdin, output, *watchdog])):
+    if (
+        server
+        and server.wait_until_ready()
+        and (forked := server.fork(arguments, [stdin, output, *watchdog]))
+    ):
         return forked
     return subprocess.Popen(
         [*PYTHON, "webapp.execution.child", *arguments],
@@ -143,6 +147,6 @@ def _current_server() -> ForkServer | None:
         return _server
 
 
-def _last_installation() -> int:
-    """Changes when a package is installed or removed, which jobs must see without a restart of their worker."""
-    return os.stat(sysconfig.get_path("purelib")).st_mtime_ns
+def _installed_packages() -> set[Path]:
+    """Jobs must see a package that was installed or upgraded, without a restart of their worker."""
+    return {each for folder in sys.path for each in Path(folder).glob("*.dist-info")}

@@ -6,19 +6,16 @@ import math
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
 
 from django.db import Error as DatabaseError
 from django.db import connection
 
 from rollouts.errors import CoppiceError
 from rollouts.runtime.processes import KILL_SECONDS, describe_exit
-from webapp.execution import heartbeat
 from webapp.execution.log_file import write_log
 from webapp.execution.recovery import restart_or_fail, wind_down
 from webapp.execution.secrets import redactor_of, send_secrets
@@ -117,7 +114,9 @@ def _run(lease: Lease[Job], job: Job) -> Ending:
         lines = logs.job_lines(job, redact)
         scribe = threading.Thread(target=write_log, args=[reading, log_path, redact, lines], daemon=True)
         scribe.start()
-        stdin, lifeline = os.pipe()  # The job watches its standard input, which closes however the supervisor dies.
+        stdin, lifeline = (
+            os.pipe()
+        )  # The job watches its standard input, which closes however the supervisor dies.
         with os.fdopen(lifeline, "wb", buffering=0) as to_job:
             with os.fdopen(stdin, "rb"), os.fdopen(writing, "wb"):
                 process = spawn(arguments, gpus, stdin, writing, watchdog.descriptors)

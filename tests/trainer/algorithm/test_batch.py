@@ -8,7 +8,7 @@ from rollouts.types import Call, Group, Rollout
 from trainer.algorithm.advantages import advantages
 from trainer.algorithm.batch import Sample, make_batch
 from trainer.algorithm.losses import Tokens, token_losses
-from trainer.algorithm.packing import pack_samples
+from trainer.algorithm.packing import computed_tokens, pack_samples
 from trainer.config import RunConfig
 from trainer.config.loss import Distill
 from trainer.config.sections import AdvantageConfig
@@ -113,4 +113,26 @@ def test_packs_hold_each_sample_once_and_each_prefix_once(calls, budget, branchi
         rows = [sample.call.ids[:-1] for sample in pack.samples]
         assert [[pack.tokens[slot] for slot in path.slots] for path in pack.paths] == rows
         assert len(pack.tokens) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-        assert pack.is_chain or (len(pack.tokens) if branching else pack.padded_tokens) <= budget
+        assert (len(pack.tokens) if branching else pack.padded_tokens) <= max(budget, pack.longest)
+
+
+@given(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=12), st.integers(1, 40))
+def test_trunks_and_packs_spell_each_sample_within_the_bound(calls, budget):
+    samples = [Sample(call(*each), 0, 1.0, 1.0) for each in calls]
+    packs = pack_samples(samples, budget, trunks=True)
+    assert sorted(id(sample) for pack in packs for sample in pack.samples) == sorted(map(id, samples))
+    chains = [pack.trunk.chain if pack.trunk else [] for pack in packs]
+    for pack, chain in zip(packs, chains, strict=True):
+        tokens = [token for each in (*chain, pack) for token in each.tokens]
+        assert [[tokens[slot] for slot in path.slots] for path in pack.paths] == [
+            sample.call.ids[:-1] for sample in pack.samples
+        ]
+        assert len(tokens) <= max(budget, pack.longest + budget // 4)
+        assert all(trunk.packs == sum(trunk in each for each in chains) for trunk in chain)
+
+
+@pytest.mark.parametrize("prompt", [1800, 2300, 4000, 40_000])
+@pytest.mark.parametrize("reply", [8, 200])
+def test_a_long_prompt_is_computed_once_at_the_default_budget(prompt, reply):
+    samples = [Sample(call([7] * prompt, [at] * (reply + 1)), at, 1.0, 1.0) for at in range(16)]
+    assert computed_tokens(pack_samples(samples, 2048, trunks=True)) == prompt + 16 * reply

@@ -112,6 +112,23 @@ def test_packed_gradients_equal_dense_ones(folders, architecture, loss, credit):
 
 
 @pytest.mark.parametrize(
+    "architecture", [each for each in ARCHITECTURES if each not in ("mamba", "llama4_text")]
+)
+async def test_trunks_below_trunks_give_the_dense_gradient(folders, architecture):
+    learner, config = learner_of(
+        folders, architecture, {"kl_beta": 0.1}, gradient_checkpointing=True, token_budget=1
+    )
+    module, other = plain(folders(architecture, 0)), plain(folders(architecture, 1))
+    groups = random_groups(random.Random(3), module)
+    await learner.compute_gradients(make_batch(groups, config).samples)
+    depths = {len(pack.trunk.chain) for pack in learner._worker.packs["accumulate"][0] if pack.trunk}
+    assert learner.models.without_trees or max(depths) > 1
+    dense_loss(module, other, groups, config).backward()
+    expected = flat_gradient(module)
+    assert (flat_gradient(learner.models.policy.module) - expected).norm() <= 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )
 async def test_running_out_of_memory_halves_the_budget_and_changes_nothing(folders, error):

@@ -10,7 +10,7 @@ from rollouts.types import Group, Rollout
 from tests.upstream.environments import free_port
 from webapp.broker import broker_client
 from webapp.execution.postgres.remote import CollectorStore
-from webapp.execution.supervisor import job_variables
+from webapp.execution.supervisor import gpus_of
 from webapp.execution.sweeper import sweep
 from webapp.execution.worker_report import announce
 from webapp.jobs.database_thread import database_thread
@@ -114,7 +114,7 @@ def test_a_job_sees_only_the_gpus_that_it_holds(launch, worker, tmp_path, monkey
     worker("twin")
     runs = [now(launch(**config)) for config in ({}, {}, {}, {"device": "cpu"})]
     assert [run.devices for run in runs[:3]] == [["GPU-bbb"], ["GPU-aaa"], []]
-    assert [job_variables(runs[at])["CUDA_VISIBLE_DEVICES"] for at in (0, 1, 3)] == ["1", "0", ""]
+    assert [gpus_of(runs[at]) for at in (0, 1, 3)] == ["1", "0", ""]
 
 
 def test_a_learner_and_its_first_collector_are_reserved_together_and_others_join(launch, worker):

@@ -27,7 +27,7 @@ def test_each_sample_is_dealt_once_and_whole(seed, ranks, rollouts, budget, bran
     assert len(hands) == ranks and load(hands[0]) == min(map(load, hands))
     assert sorted(id(each) for pack in packs for each in pack.samples) == sorted(map(id, samples))
     for pack in packs:
-        assert pack.is_chain or (len(pack.tokens) if branching else pack.padded_tokens) <= budget
+        assert (len(pack.tokens) if branching else pack.padded_tokens) <= max(budget, pack.longest)
         for path, sample in zip(pack.paths, pack.samples, strict=True):
             assert [pack.tokens[slot] for slot in path.slots] == sample.call.ids[:-1]
 
