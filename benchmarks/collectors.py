@@ -67,8 +67,9 @@ def main(places: int = 8, call_seconds: float = 0.4, seconds: float = 40) -> Non
         f"Each engine takes {places} calls at once, of {call_seconds} s: {places / call_seconds:g} a second."
     )
     print("| Collectors | Engine | Rollouts trained a second | Postgres CPU a rollout |\n|---|---|---|---|")
+    rates: list[float] = []
     with tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as name:
-        folder, rates = Path(name), []
+        folder = Path(name)
         model, path = (
             save_tiny_model(folder / "model"),
             os.pathsep.join([name, str(Path(__file__).parents[1])]),

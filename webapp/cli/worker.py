@@ -127,7 +127,8 @@ def _serve(name: str, queues: Sequence[str]) -> None:
     threads = sum(map(len, worker.machine().devices.values())) + SPARE_THREADS
     worker_shutting_down.connect(_hurry_at_next_signal)
     os.environ["CELERY_SKIP_CHECKS"] = "1"  # Django's checks would import every view.
-    platforms._setproctitle = None  # Its title would overwrite the environment, by which orphans are found.
+    # Celery's title would overwrite the environment, by which orphans are found.
+    platforms._setproctitle = None  # type: ignore[attr-defined]
     try:
         app.worker_main(
             [

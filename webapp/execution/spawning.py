@@ -62,7 +62,7 @@ class ForkServer:
             # If an import fails, the job that is started afresh shows why in its own log.
             self._process = subprocess.Popen(
                 [*PYTHON, "webapp.execution.fork_server"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=job_variables(),

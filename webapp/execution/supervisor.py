@@ -114,9 +114,8 @@ def _run(lease: Lease[Job], job: Job) -> Ending:
         lines = logs.job_lines(job, redact)
         scribe = threading.Thread(target=write_log, args=[reading, log_path, redact, lines], daemon=True)
         scribe.start()
-        stdin, lifeline = (
-            os.pipe()
-        )  # The job watches its standard input, which closes however the supervisor dies.
+        # The job watches its standard input, which closes however the supervisor dies.
+        stdin, lifeline = os.pipe()
         with os.fdopen(lifeline, "wb", buffering=0) as to_job:
             with os.fdopen(stdin, "rb"), os.fdopen(writing, "wb"):
                 process = spawn(arguments, gpus, stdin, writing, watchdog.descriptors)
