@@ -135,9 +135,8 @@ class Connection:
     def each(self, path: str, **filters: Any) -> Iterator[Json]:
         """A list's results, page by page. Only the query of `next` is used: a proxy may hide the true address."""
         first = self.send("GET", path, params={"page_size": 1000, **filters})
-        if unknown := _ignored(
-            first, filters
-        ):  # The list would hold too much, and may be about to be deleted.
+        # The list would hold too much, and may be about to be deleted.
+        if unknown := _ignored(first, filters):
             raise CoppiceError(f"GET {path} has no filter named {', '.join(map(repr, unknown))}.")
         page = self._json(first)
         yield from page["results"]

@@ -98,7 +98,7 @@ class RunConfig(ModelSettings):
     max_trace_tokens: int | None = Field(None, ge=2, le=MAX_TOKENS)
     """The longest sequence (trace) to train on. Longer ones are left out, and counted in `traces_dropped`."""
     token_budget: int = Field(2048, ge=1, le=MAX_TOKENS)
-    """Tokens per gradient accumulation micro-batch, unless a sequence is longer. Affects memory, not the update."""
+    """Tokens per gradient accumulation micro-batch. A longer sequence is held whole. Affects memory, not the update."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass: much less memory for about a third more compute."""
     offload_activations: bool = False

@@ -127,7 +127,7 @@ class CheckpointConfig(Settings):
     every: int | None = Field(10, ge=1, le=MAX_STEPS)
     """Steps between checkpoints. There is always one at the end, and on a pause or stop."""
     keep: int | None = Field(10, ge=1, le=1_000_000)
-    """How many of the latest are kept, besides the best and those that are pinned or in use. Null keeps all."""
+    """How many of the latest are kept, besides the best and those pinned, labelled or in use. Null keeps all."""
 
 
 class WandbMirror(Settings):

@@ -189,7 +189,7 @@ def _change_status(run: int, action: str, wait: bool, as_json: bool, url: str | 
 
 @app.command()
 def stop(run: RunId, wait: Wait = False, as_json: AsJson = False, url: Url = None) -> None:
-    """End a run for good. A running one saves a checkpoint first."""
+    """End a run. A running one saves a checkpoint first."""
     _change_status(run, "stop", wait, as_json, url)
 
 

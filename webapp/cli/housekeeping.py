@@ -111,7 +111,9 @@ def free(
     ] = False,
     old_checkpoints: Annotated[
         bool,
-        typer.Option("--old-checkpoints", help="All but the last, the best, and those pinned or in use."),
+        typer.Option(
+            "--old-checkpoints", help="All but the last, the best, and those pinned, labelled or in use."
+        ),
     ] = False,
     exports: Annotated[bool, typer.Option("--exports", help="They can be made again.")] = False,
     dry_run: DryRun = False,
