@@ -111,6 +111,7 @@ class Policy:
             top_logprobs=sampler.top_logprobs,
             stop_when=stop_strings.reached if stop_strings else None,
             images=images,
+            is_follow_up=self._begun > 1,
         )
         with awaiting("a reply from the engine"):
             call = await sampler.engine.generate(request)

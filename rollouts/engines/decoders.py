@@ -68,6 +68,7 @@ class TreeDecoder:
         if self._cached_version != self._model.version:
             self._cached_version = self._model.version
             self._cache.forget()
+        self._cache.expects_follow_ups |= generation.request.is_follow_up
         call, known = generation.call, len(generation.slots)
         unseen = call.output_ids[-1:] if known else call.ids
         slot = int(generation.slots[-1]) if known else ROOT

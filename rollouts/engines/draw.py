@@ -4,9 +4,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rollouts.engines.base import Sampling
 from rollouts.errors import CoppiceError
+
+BLOCK = 256
+BELOW_ONE = 1 - 2**-50
+"""Or rounding could pass the total, and draw a token of no probability."""
 
 
 class Draws(NamedTuple):
@@ -27,11 +32,14 @@ def draw(logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampl
         logits = logits / sampling.temperature
     logprobs = (_truncated(logits, sampling) if sampling.temperature else logits).log_softmax(-1)
     if sampling.temperature:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)[row]
-        targets = (
-            torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None] * cumulative[:, -1:]
-        )
-        tokens = torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
+        # First a block and then a token of it, since a running sum over a whole vocabulary is slow.
+        padding = -logits.shape[1] % BLOCK
+        blocks = (pad(logprobs, (0, padding), value=-torch.inf) if padding else logprobs).exp()
+        blocks = blocks.unflatten(1, (-1, BLOCK))
+        shares = torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None]
+        block, shares = _inverse_cdf(blocks.sum(-1)[row], shares)
+        within, _ = _inverse_cdf(blocks[row, block], shares)
+        tokens = (block * BLOCK + within).clamp(max=logits.shape[1] - 1)
     else:
         tokens = logprobs.argmax(-1)[row]
     drawn = logprobs[row, tokens]
@@ -41,6 +49,15 @@ def draw(logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampl
         )
     best = logprobs.topk(min(top, logits.shape[1]))
     return Draws(tokens.tolist(), drawn.tolist(), best.indices[row].tolist(), best.values[row].tolist())
+
+
+def _inverse_cdf(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in which each row's share of its total is passed, and how far into that column."""
+    ends = pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    targets = shares.clamp(max=BELOW_ONE) * ends[:, -1:]
+    after = torch.searchsorted(ends, targets, right=True).clamp(1, weights.shape[1])
+    start, end = ends.gather(1, after - 1), ends.gather(1, after)
+    return after[:, 0] - 1, (targets - start) / (end - start)
 
 
 def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -25,6 +25,8 @@ class PrefixCache:
         self._layers: list[tuple[Tensor, Tensor]] = []
         self.states = StateCache()
         self.in_use = 0
+        self.expects_follow_ups = False
+        """Then idle slots may be of rollouts that wait for their tools, and none goes while the cache may grow."""
 
     def take(self, parent: int, token: int) -> tuple[int, bool]:
         """The slot of `token` after `parent`, and whether it has yet to be computed."""
@@ -65,7 +67,8 @@ class PrefixCache:
 
     def _make_room(self) -> None:
         size, idle = len(self._users), self._idle()
-        if len(idle) > size // 2 or (len(idle) and size >= self._max_slots):
+        is_slack = len(idle) > size // 2 and not self.expects_follow_ups
+        if is_slack or (len(idle) and size >= self._max_slots):
             # A parent is released with or after its children, so the older half leaves no orphan.
             self._evict(idle[self._last_used[idle] <= np.median(self._last_used[idle])])
             return

@@ -8,6 +8,7 @@ come from earlier passes. That makes prefill, decoding and training one operatio
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from rollouts.modeling import decode_attention
 from rollouts.modeling.limits import TILE_LIMITS
 
 MASK_ALIGNMENT = 16
@@ -62,13 +64,16 @@ class TreeAttention:
     ) -> None:
         """`ahead` says how many of the nodes after it each node also sees, as those of an image do in Gemma 3."""
         self._device, self._cache = device, cache
-        self._tiles = [_tile(pieces) for pieces in _cut(paths, *TILE_LIMITS[device.type], ahead)]
-        if ahead is not None:
+        self._written = self._tensor([path.slots[path.fresh :] for path in paths])
+        decoding = _decoding(paths) if cache is not None and device.type == "cpu" else []
+        self._decoded, self._decoding = len(decoding), decode_attention.DecodeAttention(decoding)
+        paths, ahead = paths[self._decoded :], None if ahead is None else ahead[self._decoded :]
+        self._tiles = [_tile(pieces) for pieces in _cut(paths, *TILE_LIMITS[device.type], ahead) if pieces]
+        if ahead is not None and self._tiles:
             ends = np.cumsum([len(tile.distance) for tile in self._tiles])
             for tile, reach in zip(self._tiles, np.split(ahead, ends[:-1]), strict=True):
                 tile.distance[(tile.distance < 0) & (tile.distance >= -reach[:, None])] = 0
-        self._read = self._tensor([tile.slots for tile in self._tiles])
-        self._written = self._tensor([path.slots[path.fresh :] for path in paths])
+        self._read = self._tensor([np.zeros(0, np.int64), *(tile.slots for tile in self._tiles)])
         self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
         self._stored: list[tuple[Tensor, Tensor, Tensor]] = []
 
@@ -91,14 +96,36 @@ class TreeAttention:
                 stored = key, *self._cache.update(len(self._stored), self._written, keys, values)
                 self._stored.append(stored)
             _, keys, values = stored
+        queries, rest = (
+            query[0].to(dtype),
+            (keys, values, scale or query.shape[-1] ** -0.5, window, cap, sinks),
+        )
+        parts = []
+        if self._decoded:
+            parts.append(self._decoding.attend(queries[:, : self._decoded].transpose(0, 1), *rest))
+            queries = queries[:, self._decoded :]
+        if self._tiles:
+            parts.append(self._in_tiles(queries, *rest))
+        return (torch.cat(parts) if len(parts) > 1 else parts[0])[None]
+
+    def _in_tiles(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         # Key heads serve as the batch, so query heads share their keys without a copy. Decoding has so few
         # nodes in a tile that it pays to stack those heads as further rows. On CUDA they must be stacked: with
         # broadcast keys and no gradient, the kernel gives a node alone in its last block the wrong row of the mask.
         key_heads = keys.shape[1]
-        sharing = query.shape[1] // key_heads
+        sharing = len(query) // key_heads
         stacked = sharing if self._cache is not None or query.is_cuda else 1
-        queries = query[0].to(dtype).unflatten(0, (key_heads, -1, stacked)).transpose(2, 3).flatten(2, 3)
-        masks = self._masks_for(window, stacked, dtype)
+        queries = query.unflatten(0, (key_heads, -1, stacked)).transpose(2, 3).flatten(2, 3)
+        masks = self._masks_for(window, stacked, values.dtype)
 
         def by_tile(stored: Tensor) -> Iterator[Tensor]:
             for part in stored.index_select(0, self._read).split([mask.shape[1] for mask in masks]):
@@ -108,12 +135,12 @@ class TreeAttention:
         attend: Callable[..., Tensor] = functools.partial(scaled_dot_product_attention, scale=scale)
         if cap or sinks is not None:
             by_head = None if sinks is None else sinks.view(key_heads, -1, 1, stacked)
-            attend = functools.partial(_spelled_out, scale or query.shape[-1] ** -0.5, cap, by_head)
+            attend = functools.partial(_spelled_out, scale, cap, by_head)
             if torch.is_grad_enabled():  # Or the backward pass would keep every score.
                 attend = functools.partial(checkpoint, attend, use_reentrant=False)
         outputs = (attend(*tile) for tile in zip(*tiles, strict=True))
         by_node = [output.unflatten(2, (-1, stacked)).permute(2, 0, 1, 3, 4) for output in outputs]
-        return torch.cat(by_node).flatten(1, 3)[None]
+        return torch.cat(by_node).flatten(1, 3)
 
     def _masks_for(self, window: int | None, stacked: int, dtype: torch.dtype) -> list[Tensor]:
         if (window, stacked, dtype) not in self._masks:
@@ -124,6 +151,12 @@ class TreeAttention:
 
     def _tensor(self, parts: list[NDArray[np.int64]]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(self._device)
+
+
+def _decoding(paths: Sequence[Path]) -> list[NDArray[np.int64]]:
+    """The first paths, while they add one node each and are better off without tiles. bfloat16 has no such kernel."""
+    single = [path.slots for path in takewhile(lambda path: path.fresh == len(path.slots) - 1, paths)]
+    return single if single and not torch.is_autocast_enabled("cpu") and decode_attention.pays(single) else []
 
 
 def _spelled_out(

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -78,6 +79,22 @@ async def test_a_shared_prefix_is_computed_once_and_finished_calls_leave(tiny_mo
     assert counts[0] == len(system) + 2 and counts[1] <= 8 and counts[2] <= 4 and len(counts) == 3
     await engine.generate(request([*first.ids, 5, 6], max_tokens=1))
     assert counts[3] == 3  # The last sampled token and the two after it.
+
+
+@pytest.mark.parametrize("is_follow_up", [True, False])
+async def test_conversations_keep_their_history_while_they_wait(tiny_model, monkeypatch, is_follow_up):
+    monkeypatch.setattr("rollouts.engines.prefix_cache.INITIAL_SLOTS", 8)
+    engine, model = engine_of(tiny_model)
+    counts, prompts = count_tokens(model), [[first] for first in range(10, 18)]
+    for turn in range(10):
+        for prompt in prompts:
+            asked = replace(request(prompt, max_tokens=2), is_follow_up=is_follow_up and turn > 0)
+            prompt += [*(await engine.generate(asked)).output_ids, 5]
+    distinct = sum(len(prompt) - 2 for prompt in prompts)
+    if is_follow_up:
+        assert sum(counts) <= distinct + 2 * len(prompts)  # The first turns cannot tell that more will come.
+    else:
+        assert len(engine._decoder._cache._users) < distinct / 2
 
 
 async def test_a_recurrent_model_goes_on_from_the_states_that_it_kept(tmp_path):
@@ -233,6 +250,18 @@ def test_tokens_are_drawn_in_proportion(sampling, expected):
     logits = torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log()
     tokens = draw(logits, [0] * 1000, [index / 1000 for index in range(1000)], Sampling(**sampling), 0).tokens
     assert [tokens.count(token) / 1000 for token in range(4)] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 255, 256, 1000])
+def test_a_draw_is_where_the_running_sum_passes_its_number_and_never_an_impossible_token(vocabulary):
+    chance = np.random.default_rng(vocabulary)
+    weights = chance.exponential(size=(3, vocabulary)) * (chance.random((3, vocabulary)) < 0.1)
+    weights[:, vocabulary // 3] = 1
+    weights[0, vocabulary // 3 + 1 :] = 0
+    uniforms, rows = [0.0] * 3 + [1 - 2**-53] * 3 + chance.random(300).tolist(), [0, 1, 2] * 102
+    ends = weights.cumsum(1) / weights.cumsum(1)[:, -1:]
+    expected = [int((ends[row] <= uniform).sum()) for row, uniform in zip(rows, uniforms, strict=True)]
+    assert draw(torch.tensor(weights).log().float(), rows, uniforms, Sampling(), 0).tokens == expected
 
 
 async def test_a_stop_condition_ends_one_call_at_its_token_and_no_more_is_computed(tiny_model):
