@@ -13,12 +13,25 @@ from benchmarks.speed.sides import Sides, TrlSettings
 from benchmarks.speed.work import Work
 from tests.support.models import save_tiny_model
 
-STEPS = {"routing": 20, "flat": 20, "reasoning": 3, "agent": 3, "async": 12, "overhead": 20, "scaling": 8}
+STEPS = {
+    "routing": 21,
+    "flat": 21,
+    "reasoning": 3,
+    "agent": 3,
+    "long": 2,
+    "async": 12,
+    "overhead": 20,
+    "scaling": 8,
+}
 FASTEST_TRL = {
     "routing": TrlSettings(16, "continuous", 4096),
     "reasoning": TrlSettings(8, "plain", 10_240),
     "agent": TrlSettings(4, "continuous", 24_576),
+    "long": TrlSettings(1, "continuous", 16_384),
 }
+CHECKPOINT_STEPS = 10
+LONG_PROMPT_EXAMPLES = 230
+"""Of the routing task's first set of intents, they make a prompt of 4,000 of SmolLM2's tokens."""
 
 
 @dataclass
@@ -59,13 +72,28 @@ class Sitting:
             raise SystemExit(
                 f"The {row} row needs --{tasks}, which `python -m benchmarks.{tasks}_data` makes."
             )
-        recipe = {"flat": "routing", "overhead": "routing", "async": "agent", "scaling": "agent"}.get(
-            row, row
+        recipe = (
+            "agent"
+            if row in ("agent", "async", "scaling")
+            else "reasoning"
+            if row == "reasoning"
+            else "routing"
         )
         work = Work.load(recipe, path).configured(steps=self.steps or STEPS[row])
+        if recipe == "routing":
+            work = work.with_its_own_topics()
+        if row in ("routing", "flat"):
+            work = work.configured(checkpoints={"every": CHECKPOINT_STEPS})
+        if row == "long":
+            work = work.with_examples(LONG_PROMPT_EXAMPLES).without_flat_groups()
         if row in ("async", "scaling"):
             work = work.as_short_agent()
-        if row in ("async", "overhead", "scaling"):  # A synchronous run samples the same tokens each time.
+        if row in (
+            "long",
+            "async",
+            "overhead",
+            "scaling",
+        ):  # A synchronous run samples the same tokens each time.
             work = work.configured(max_staleness=0)
         return work.configured(**self.settings)
 

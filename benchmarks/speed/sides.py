@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import islice
@@ -26,6 +26,8 @@ from webapp.execution.variables import CPU_VARIABLES, JOB_VARIABLES
 
 ROOT = Path(__file__).parents[2]
 OURS = JOB_VARIABLES | CPU_VARIABLES
+Program = tuple[int, Iterator[dict[str, Any]]]
+"""Its process id, and each step's metrics as it ends."""
 
 
 @dataclass(frozen=True)
@@ -57,42 +59,55 @@ class Sides:
 
     def service(self, work: Work) -> Measurement:
         """With one viewer, who follows the run over its websocket."""
-        instance = self._instance = self._instance or self._running.enter_context(
-            Instance(Path(tempfile.mkdtemp(dir=self._folder)) / "home", PYTHONPATH=self._path)
-        )
-        environment = instance.post(
-            "environments/", name="work", dataset=instance.upload(work.rows), **work.environment
-        )
-        run = instance.post("runs/", name="benchmark", environment=environment["id"], config=work.config)
+        instance, run = self.launch(work)
         with closing(follow(instance, run["id"])) as steps:
             measurement = _measure(instance.process.pid, steps, work.config["steps"])
             list(steps)
         measurement.label = f"service, max_staleness {run['config']['max_staleness']}"
         return measurement
 
-    def bare(self, work: Work) -> Measurement:
-        return self._program(
-            Path(sys.executable), "bare_side", asdict(work), OURS | {"PYTHONPATH": self._path}
+    def launch(self, work: Work) -> tuple[Instance, dict[str, Any]]:
+        instance = self._instance = self._instance or self._running.enter_context(
+            Instance(Path(tempfile.mkdtemp(dir=self._folder)) / "home", PYTHONPATH=self._path)
+        )
+        datasets = {
+            "dataset": instance.upload(work.rows),
+            "eval_dataset": instance.upload(work.held_out, "held-out") if work.held_out else None,
+        }
+        environment = instance.post("environments/", name="work", **datasets, **work.environment)
+        return instance, instance.post(
+            "runs/", name="benchmark", environment=environment["id"], config=work.config
         )
 
+    def bare(self, work: Work) -> Measurement:
+        variables = OURS | {"PYTHONPATH": self._path}
+        with self._program(Path(sys.executable), "bare_side", asdict(work), variables) as (pid, steps):
+            return _measure(pid, steps, work.config["steps"])
+
     def trl(self, work: Work, settings: TrlSettings) -> Measurement:
+        with self.trl_program(work, settings) as (pid, steps):
+            measurement = _measure(pid, steps, work.config["steps"])
+        asked = [str(self._trl_python), "-c", "from importlib.metadata import version; print(version('trl'))"]
+        release = subprocess.check_output(asked, text=True, timeout=60).strip()
+        measurement.label = f"TRL {release}, {settings}"
+        return measurement
+
+    def trl_program(self, work: Work, settings: TrlSettings) -> AbstractContextManager[Program]:
+        """It starts when it is entered."""
         if work.config["groups_per_step"] * work.config["group_size"] % settings.micro_batch:
             raise SystemExit(f"A micro-batch of {settings.micro_batch} does not divide a step's rollouts.")
         prompt = Prompt(**work.environment["prompt"] | {"images": []})  # TRL adds them from their own column.
         job = {
             "config": work.config,
             "tasks": [{"row": row, "messages": opening_messages(prompt, row)} for row in work.rows],
+            "held_out": [{"row": row, "messages": opening_messages(prompt, row)} for row in work.held_out],
             "rewards": [reward["code"] for reward in work.environment["rewards"]],
             "images": work.environment["prompt"].get("images"),
             "tool": work.environment.get("provider"),
             **asdict(settings),
         }
         variables = ({} if settings.plain_allocator else OURS) | {"PYTHONPATH": str(ROOT)}
-        measurement = self._program(self._trl_python, "trl_side", job, variables)
-        asked = [str(self._trl_python), "-c", "from importlib.metadata import version; print(version('trl'))"]
-        release = subprocess.check_output(asked, text=True, timeout=60).strip()
-        measurement.label = f"TRL {release}, {settings}"
-        return measurement
+        return self._program(self._trl_python, "trl_side", job, variables)
 
     @functools.cached_property
     def _trl_python(self) -> Path:
@@ -106,9 +121,10 @@ class Sides:
         )
         return python
 
+    @contextmanager
     def _program(
         self, python: Path, module: str, job: dict[str, Any], variables: dict[str, str]
-    ) -> Measurement:
+    ) -> Iterator[Program]:
         self.close()
         given = Path(tempfile.mkdtemp(dir=self._folder)) / "job.json"
         given.write_text(json.dumps(job))
@@ -122,7 +138,7 @@ class Sides:
             deadline = threading.Timer(RUN_SECONDS, process.kill)
             deadline.start()
             try:
-                return _measure(process.pid, _reported_steps(process, module), job["config"]["steps"])
+                yield process.pid, _reported_steps(process, module)
             finally:
                 deadline.cancel()
                 process.kill()

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from benchmarks.speed.results import Measurement, Results
 
-AGAINST_TRL = {"routing": 12.0, "reasoning": 2.2, "agent": 8.0}
+AGAINST_TRL = {"routing": 12.0, "reasoning": 2.2, "agent": 8.0, "long": 10.0}
 ASYNC_GAIN = 1.7
 MATMUL_SHARE = 0.7
 OVERHEAD = 0.05
@@ -28,7 +28,7 @@ def report(results: Results) -> str:
             for what, figure, target, met in rows
         ),
         "\n| Measurement | Steps | Seconds a step (± s.d.) | CPU seconds a step | Sampling, learning, waiting "
-        "| Tokens a rollout | Peak, MiB |\n|---|---|---|---|---|---|---|",
+        "| Tokens a rollout | Tokens that the learner computes | Peak, MiB |\n|---|---|---|---|---|---|---|---|",
         *(_details(name, each) for name, each in sorted(results.measurements.items())),
     ]
     return "\n".join(lines)
@@ -117,6 +117,7 @@ def _details(name: str, measured: Measurement) -> str:
         f"{fmean(cpu):.2f}" if cpu else "",
         ", ".join(f"{fmean(measured.phase(phase)):.2f}" for phase in phases),
         f"{fmean(measured.series('length_mean')):.1f}",
+        f"{fmean(computed):,.0f}" if (computed := measured.series("tokens_computed")) else "",
         f"{measured.peak_mb:,.0f}",
     )
     return f"| {' | '.join(cells)} |"

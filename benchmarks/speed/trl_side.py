@@ -78,14 +78,34 @@ def _ids_after(reply: list[int], result: dict[str, str], tokenizer: Any) -> list
     return ids[1:] if reply[-1:] == ids[:1] else ids
 
 
+@torch.no_grad()
+def held_out_reward(job: dict[str, Any], model: Any, tokenizer: Any) -> float:
+    """Greedy, and in one batch. GRPOTrainer's own evaluation would sample, and compute a loss too."""
+    tasks, conversations = job["held_out"], [task["messages"] for task in job["held_out"]]
+    texts = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, tokenize=False)
+    inputs = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(model.device)
+    length = job["config"]["sampling"]["max_tokens"]
+    ids = model.generate(**inputs, do_sample=False, max_new_tokens=length, use_cache=True)
+    replies = tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    completions, indices = [[{"content": each}] for each in replies], list(range(len(tasks)))
+    return float(
+        sum(sum(as_trl_reward(code, tasks)(completions, indices)) for code in job["rewards"]) / len(tasks)
+    )
+
+
 class StepReporter(TrainerCallback):
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job = job
+
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._mark = time.monotonic()
 
-    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+    def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, Any], **parts: Any) -> None:
         if "completions/mean_length" in logs:
             began, self._mark = self._mark, time.monotonic()
             step = {"step_seconds": self._mark - began, "length_mean": logs["completions/mean_length"]}
+            if self._job["held_out"] and state.global_step % self._job["config"]["eval"]["every"] == 0:
+                step["held_out"] = held_out_reward(self._job, parts["model"], parts["processing_class"])
             print("STEP", json.dumps(step), flush=True)
 
 
@@ -115,6 +135,7 @@ def train(job: dict[str, Any], folder: Path) -> None:
         use_cpu=not torch.cuda.is_available(),
         max_steps=config["steps"],
         shuffle_dataset=False,
+        seed=config.get("seed", 0),
         num_generations=config["group_size"],
         per_device_train_batch_size=job["micro_batch"],
         gradient_accumulation_steps=config["groups_per_step"] * config["group_size"] // job["micro_batch"],
@@ -130,11 +151,12 @@ def train(job: dict[str, Any], folder: Path) -> None:
             "max_batch_tokens": 128,
             "max_requests_per_batch": 8,
         },
-        # Its fastest choices: no recomputation, no reference model, a fused optimizer, nothing saved.
+        # Its fastest choices: no recomputation, no reference model, a fused optimizer.
         gradient_checkpointing=False,
         beta=0.0,
         optim="adamw_torch_fused",
-        save_strategy="no",
+        save_strategy="steps" if (every := config["checkpoints"]["every"]) else "no",
+        save_steps=every or 1,
         report_to="none",
         logging_steps=1,
         disable_tqdm=True,
@@ -147,7 +169,7 @@ def train(job: dict[str, Any], folder: Path) -> None:
             [task_row(task, index, job["images"]) for index, task in enumerate(job["tasks"])]
         ),
         rollout_func=tool and ToolTurns(tool["turns"], tool["median_seconds"], config["group_size"]),
-        callbacks=[StepReporter()],
+        callbacks=[StepReporter(job)],
     ).train()
 
 

@@ -1,13 +1,15 @@
 """What is trained in each measurement. Every side is given the same `Work`."""
 
+import json
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
 import yaml
 
+from benchmarks.routing_data import INTENT_SETS
 from benchmarks.speed.slow_tool import latency
 from webapp.tables.read import read_table
 
@@ -21,6 +23,7 @@ class Work:
     environment: dict[str, Any]
     config: dict[str, Any]
     rows: list[dict[str, Any]]
+    held_out: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def load(cls, recipe: str, tasks: Path) -> Self:
@@ -35,6 +38,26 @@ class Work:
 
     def configured(self, **settings: Any) -> Self:
         return replace(self, config=self.config | settings)
+
+    def with_its_own_topics(self) -> Self:
+        """The routing recipe for whichever four labels the tasks have."""
+        usual, own = list(INTENT_SETS[0].values()), sorted({row["label"] for row in self.rows})
+        if set(own) == set(usual):
+            return self
+        text = json.dumps(self.environment).replace(", ".join(usual), ", ".join(own))
+        text = text.replace(json.dumps(json.dumps(usual))[2:-2], json.dumps(json.dumps(own))[2:-2])
+        return replace(self, environment=json.loads(text))
+
+    def with_examples(self, count: int) -> Self:
+        """The last tasks, with their labels, become part of the system prompt."""
+        lines = [f"{json.dumps(row['text'])}: {row['label']}" for row in self.rows[-count:]]
+        prompt = self.environment["prompt"]
+        system = "\n".join([prompt["system"], "Examples:", *lines])
+        return replace(
+            self,
+            environment=self.environment | {"prompt": prompt | {"system": system}},
+            rows=self.rows[:-count],
+        )
 
     def without_flat_groups(self) -> Self:
         rewards = [*self.environment["rewards"], {"kind": "python", "name": "jitter", "code": JITTER}]

@@ -9,6 +9,7 @@ import torch
 from rollouts.engines.base import Request, Sampling
 from rollouts.engines.torch_engine import TorchEngine
 from rollouts.modeling.attention import Path
+from rollouts.modeling.limits import most_held
 from rollouts.modeling.loading import load_module
 from rollouts.schema import parse
 from tests.support.families import FAMILIES, save_family
@@ -72,7 +73,9 @@ def test_a_pass_keeps_what_is_planned(saved, family, settings):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        hidden = policy.hidden([7] * tokens, [Path(np.arange(tokens), 0)])
+        most = most_held(tokens, tokens)  # The longest trace, and a sibling.
+        sibling = Path(np.append(np.arange(8), np.arange(tokens, most)), 8)
+        hidden = policy.hidden([7] * most, [Path(np.arange(tokens), 0), sibling])
     policy.logits(hidden).sum().backward()
     gradients = held(each.grad for each in policy.module.parameters() if each.grad is not None)
     assert needs["gradients"] == gradients

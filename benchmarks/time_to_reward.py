@@ -1,0 +1,80 @@
+"""The wall time from a launch to a held-out reward of 0.8 on routing, through the service and with TRL."""
+
+import math
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import typer
+
+from benchmarks.speed.rows import FASTEST_TRL
+from benchmarks.speed.sides import Sides
+from benchmarks.speed.work import Work
+from tests.support.instance import ENDED
+
+GOAL, EVALUATION_STEPS = 0.8, 5
+Reached = tuple[float, list[float]]
+"""The seconds, which are infinite if it never got there, and the held-out rewards so far."""
+
+
+def by_coppice(sides: Sides, work: Work) -> Reached:
+    """The service is up already, as TRL is installed already."""
+    instance, run = sides.launch(work)
+    began, path = time.monotonic(), f"runs/{run['id']}/"
+    while True:
+        has_ended = instance.get(path)["status"] in ENDED
+        curve = [each["reward_mean"] for each in instance.results(f"{path}evals/")]
+        if max(curve, default=0) >= GOAL:
+            seconds = time.monotonic() - began
+            instance.api.post(f"{path}stop/")
+            instance.wait_for(run["id"])
+            return seconds, curve
+        if has_ended:
+            return math.inf, curve
+        time.sleep(1)
+
+
+def by_trl(sides: Sides, work: Work) -> Reached:
+    program, curve = sides.trl_program(work, FASTEST_TRL["routing"]), []
+    with program as (_, steps):
+        began = time.monotonic()
+        for _, step in zip(range(work.config["steps"]), steps, strict=False):
+            curve += [step["held_out"]] if "held_out" in step else []
+            if max(curve, default=0) >= GOAL:
+                return time.monotonic() - began, curve
+    return math.inf, curve
+
+
+def main(
+    tasks: Path,
+    held_out: Path,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
+    trl_environment: Annotated[Path, typer.Option(help="TRL's virtual environment.")] = Path(".venv-trl"),
+) -> None:
+    work = replace(Work.load("routing", tasks), held_out=Work.load("routing", held_out).rows)
+    work = work.with_its_own_topics().configured(eval={"every": EVALUATION_STEPS})
+    print(f"| Trainer | Seed | Seconds to {GOAL} | Held-out rewards |\n|---|---|---|---|")
+    medians = []
+    with (
+        tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as folder,
+        closing(Sides(Path(folder), trl_environment)) as sides,
+    ):
+        for name, train in (("Coppice", by_coppice), ("TRL", by_trl)):
+            times = []
+            for seed in range(seeds):
+                seconds, curve = train(sides, work.configured(seed=seed))
+                times.append(seconds)
+                print(
+                    f"| {name} | {seed} | {seconds:.0f} | {', '.join(f'{x:.2f}' for x in curve)} |",
+                    flush=True,
+                )
+            medians.append(median(times))
+    print(f"\nAt the median, Coppice gets there {medians[1] / medians[0]:.1f} times as soon.")
+
+
+if __name__ == "__main__":
+    typer.run(main)
