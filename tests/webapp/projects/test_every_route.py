@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(1200)  # Each sends about a thousand requests.
 PUBLIC = {"healthz", "sign-in/", "sign-in/<str:secret>/", "admin/login/"}
 PERSONAL = re.compile(r"account/|sign-out/|api/v1/tokens/|admin/(logout|password_change)/|.*/leave/")
 """What anybody may do to themselves."""
-FOR_OWNERS = re.compile(r".*(webhook|audit|/rename/)")
+FOR_OWNERS = re.compile(r".*(webhook|audit|projects/.*/rename/)")
 CHURN = ("django_session", "accounts_apitoken", "environments_fingerprints")
 """Tables that reading writes to: when a token was last used, and a cache."""
 
