@@ -62,6 +62,7 @@ class Policy:
         self._sampler = sampler
         self._seed = seed
         self._begun = 0
+        self._last_prompt: list[int] = []
         self._history = History()
 
     async def chat(
@@ -111,8 +112,11 @@ class Policy:
             top_logprobs=sampler.top_logprobs,
             stop_when=stop_strings.reached if stop_strings else None,
             images=images,
-            is_follow_up=self._begun > 1,
+            seen_tokens=len(self._last_prompt)
+            if prompt_ids[: len(self._last_prompt)] == self._last_prompt
+            else 0,
         )
+        self._last_prompt = prompt_ids
         with awaiting("a reply from the engine"):
             call = await sampler.engine.generate(request)
         callable_tools = [*offered, *deferred]

@@ -36,8 +36,8 @@ class Request:
     """Takes the output after each token, on any thread. Once it is true, the caller wants no more tokens."""
     images: Mapping[str, Image] = field(default_factory=dict, repr=False)
     """By hash, those whose tokens are in the prompt."""
-    is_follow_up: bool = False
-    """Its rollout has called before."""
+    seen_tokens: int = 0
+    """How many of the prompt's first tokens were the prompt of its rollout's call before."""
 
     def ends_with(self, output_ids: list[int]) -> bool:
         return output_ids[-1] in self.stop_ids or bool(self.stop_when and self.stop_when(output_ids))

@@ -68,7 +68,6 @@ class TreeDecoder:
         if self._cached_version != self._model.version:
             self._cached_version = self._model.version
             self._cache.forget()
-        self._cache.expects_follow_ups |= generation.request.is_follow_up
         call, known = generation.call, len(generation.slots)
         unseen = call.output_ids[-1:] if known else call.ids
         slot = int(generation.slots[-1]) if known else ROOT
@@ -78,6 +77,8 @@ class TreeDecoder:
             slot, is_new = self._cache.take(slot, token)
             added.append(slot)
             fresh += is_new
+        if not known and len(unseen) - fresh < generation.request.seen_tokens:
+            self._cache.is_cramped = True
         if not fresh and slot not in self._places:
             fresh = 1  # The cache has the last node's keys, but not the hidden state to sample from.
         if fresh and not known and self._model.is_recurrent:

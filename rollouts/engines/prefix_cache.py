@@ -25,8 +25,8 @@ class PrefixCache:
         self._layers: list[tuple[Tensor, Tensor]] = []
         self.states = StateCache()
         self.in_use = 0
-        self.expects_follow_ups = False
-        """Then idle slots may be of rollouts that wait for their tools, and none goes while the cache may grow."""
+        self.is_cramped = False
+        """It has dropped the history of a rollout that was only waiting for its tools, and so will grow next."""
 
     def take(self, parent: int, token: int) -> tuple[int, bool]:
         """The slot of `token` after `parent`, and whether it has yet to be computed."""
@@ -67,11 +67,12 @@ class PrefixCache:
 
     def _make_room(self) -> None:
         size, idle = len(self._users), self._idle()
-        is_slack = len(idle) > size // 2 and not self.expects_follow_ups
+        is_slack = len(idle) > size // 2 and not self.is_cramped
         if is_slack or (len(idle) and size >= self._max_slots):
             # A parent is released with or after its children, so the older half leaves no orphan.
             self._evict(idle[self._last_used[idle] <= np.median(self._last_used[idle])])
             return
+        self.is_cramped = False
         added = max(INITIAL_SLOTS, size // 2)
         added = min(added, self._max_slots - size) if size < self._max_slots else added
         self._users, self._last_used = np.pad(self._users, (0, added)), np.pad(self._last_used, (0, added))

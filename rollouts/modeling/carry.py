@@ -14,7 +14,7 @@ class Carry:
 
     def __init__(self, above: Sequence[Mapping[Hashable, Tensor]], *, is_trunk: bool) -> None:
         self._above, self.is_trunk = above, is_trunk
-        self.left: dict[Hashable, Tensor] = {}
+        self._left: dict[Hashable, Tensor] | None = {} if is_trunk else None
 
     @property
     def has_trunk(self) -> bool:
@@ -30,5 +30,10 @@ class Carry:
         return self._above[-1][name].to(empty.dtype) if self._above else empty
 
     def leave(self, name: Hashable, tensor: Tensor) -> None:
-        if self.is_trunk:
-            self.left.setdefault(name, tensor)
+        if self._left is not None:
+            self._left[name] = tensor
+
+    def take_left(self) -> dict[Hashable, Tensor]:
+        """For good: a checkpointed graph refers to this object, and no garbage collector could part the two."""
+        left, self._left = self._left or {}, None
+        return left

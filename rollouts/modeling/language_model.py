@@ -177,6 +177,8 @@ class LanguageModel:
         hidden = self._as_tree(TRUNK + BRANCH, tree)
         if tree.delta_rules != kinds.count("linear_attention") or tree.delta_rules > tree.convolutions:
             raise NotImplementedError("its recurrent layers are of another kind than the gated delta rule")
+        if max(tree.visits.values(), default=0) > 1:  # The cache and the trunks keep one entry for a layer.
+            raise NotImplementedError("it goes through a layer more than once in a pass")
         if not agrees(hidden):
             raise NotImplementedError("a branch gives other results than its own row")
         self._attention, self.is_recurrent = set(tree.attended), bool(tree.convolutions or tree.delta_rules)

@@ -20,3 +20,8 @@ WAITING_PIXEL_BYTES = 2**27
 def most_held(budget: int, longest: int) -> int:
     """The tokens of a micro-batch and its trunks. Beside a long trace there is room for some of its siblings."""
     return max(budget, longest + budget // 4)
+
+
+def shortest_trunk(budget: int, longest: int, device: str) -> int:
+    """A shorter prefix costs less to repeat than to give a pass of its own, or than to forgo FlexAttention below it."""
+    return max(1, max(budget, longest) // 2 if device == "cuda" else budget // 16)

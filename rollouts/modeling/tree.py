@@ -6,6 +6,7 @@ short convolution, and the gated delta rule. Any family that is built of those t
 
 import functools
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -55,6 +56,7 @@ class Tree:
         self.attended: list[AttentionShape] = []
         self.convolutions = self.delta_rules = 0
         """These three say which layers have come here."""
+        self.visits: Counter[nn.Module] = Counter()
         self.last_convolution: nn.Module | None = None
         """It names the layer of the delta rule that follows it."""
 
@@ -106,6 +108,7 @@ def _convolution(
     if layer.dilation != (1,):
         raise NotImplementedError("its convolutions are dilated")
     tree.convolutions, tree.last_convolution = tree.convolutions + 1, layer
+    tree.visits[layer] += 1
     outputs = tree.recurrence.convolve(("convolution", layer), inputs[0].T, layer.weight[:, 0].T)
     outputs = outputs if layer.bias is None else outputs + layer.bias
     return (ACT2FN[activation](outputs) if activation else outputs).to(inputs.dtype).T[None]
@@ -138,6 +141,7 @@ def _attention(
     given = {"cap": options.get("softcap"), "sinks": options.get("s_aux")}
     extras = {name: each for name, each in given.items() if each is not None}
     tree.attended.append(AttentionShape(query.shape[1], key.shape[1], query.shape[3], not extras))
+    tree.visits[module] += 1
     if tree.carry.has_trunk or tree.carry.is_trunk:
         key, value = (
             tree.carry.extended((name, module), each[0].transpose(0, 1)).transpose(0, 1)[None]

@@ -15,9 +15,6 @@ from rollouts.modeling.attention import Path, leaves
 from rollouts.modeling.limits import most_held
 from trainer.algorithm.batch import Sample
 
-SHORTEST_TRUNK_SHARE = 16
-"""A prefix of less than this share of the budget costs less to repeat than to give a pass of its own."""
-
 
 @dataclass(eq=False)
 class Trunk:
@@ -101,10 +98,10 @@ class Row(NamedTuple):
 
 
 def pack_samples(
-    samples: Sequence[Sample], budget: int, *, branching: bool = True, trunks: bool = False
+    samples: Sequence[Sample], budget: int, *, branching: bool = True, shortest_trunk: int = 0
 ) -> list[Pack]:
-    """Without `branching`, a model computes each pack as a padded batch of rows."""
-    return pack_rows(sorted_rows(samples), budget, branching=branching, trunks=trunks)
+    """Without `branching`, a model computes each pack as a padded batch of rows. A `shortest_trunk` of 0 means none."""
+    return pack_rows(sorted_rows(samples), budget, branching=branching, shortest_trunk=shortest_trunk)
 
 
 def computed_tokens(packs: Sequence[Pack]) -> int:
@@ -121,11 +118,11 @@ def sorted_rows(samples: Sequence[Sample]) -> list[Row]:
 
 
 def pack_rows(
-    rows: Sequence[Row], budget: int, *, branching: bool = True, trunks: bool = False
+    rows: Sequence[Row], budget: int, *, branching: bool = True, shortest_trunk: int = 0
 ) -> list[Pack]:
     """A trace that is over the budget gets a pack to itself, so at a budget of 0 each pack is one trace."""
-    if branching and trunks:
-        return _hang(rows, budget, None, max(1, budget // SHORTEST_TRUNK_SHARE))
+    if branching and shortest_trunk:
+        return _hang(rows, budget, None, shortest_trunk)
     packs: list[Pack] = []
     for row in rows:
         if not packs or not (

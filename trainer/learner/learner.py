@@ -38,6 +38,7 @@ class Learner:
         self.parameters, self.optimizer = list(worker.parameters.values()), worker.optimizer
         self.token_budget = config.token_budget
         """Halved for the rest of the run whenever memory runs out."""
+        self._trunks = True
         self._encoded = 0
         self._flops = FlopCounter(worker.models.policy)
 
@@ -53,7 +54,7 @@ class Learner:
         images = [image.url if self._coordinator else image for image in distinct]
         while True:
             await self._everywhere(
-                self._worker.begin, [plain(each) for each in samples], self.token_budget, images
+                self._worker.begin, [plain(each) for each in samples], self.token_budget, images, self._trunks
             )
             if any(self._worker.packs["measure"]):
                 await self._passes("measure")
@@ -63,7 +64,7 @@ class Learner:
             packs = [pack for hand in self._worker.packs["accumulate"] for pack in hand]
             if not any(report["out_of_memory"] for report in reports):
                 return self._metrics(packs, reports)
-            self._halve_budget(packs)
+            self._economise(packs)
 
     async def update(self, learning_rate: float) -> Metrics:
         """Publishes the next version. Without gradients, as after a flat step, its weights are the same."""
@@ -131,10 +132,14 @@ class Learner:
         for start in range(0, most, stride):
             await self._everywhere(self._worker.passes, kind, start, start + stride)
 
-    def _halve_budget(self, packs: list[Pack]) -> None:
+    def _economise(self, packs: list[Pack]) -> None:
         longest = max(pack.longest for pack in packs)
         sizes = (pack.padded_tokens if self.models.without_trees else pack.held for pack in packs)
         divisible = [size for size in sizes if size > longest]
+        if not divisible and any(pack.trunk for pack in packs):
+            # Its keys, values and their gradients are held whole, even under gradient checkpointing.
+            self._trunks, self.token_budget = False, min(self._config.token_budget, longest)
+            return
         if not divisible:
             raise OutOfMemory(
                 f"The learner ran out of memory on single traces of up to {longest} "

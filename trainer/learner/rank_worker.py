@@ -17,6 +17,7 @@ from rollouts.image_tokens import ImageSpan, from_stored, to_stored
 from rollouts.images.image import Image
 from rollouts.modeling.adapters import own_name
 from rollouts.modeling.device import on_device
+from rollouts.modeling.limits import shortest_trunk
 from rollouts.modeling.vision import PromptImages
 from rollouts.types import Call
 from trainer.algorithm.batch import Sample
@@ -86,7 +87,7 @@ class RankWorker:
         """The step's packs for `measure` and for `accumulate`, by rank."""
 
     async def begin(
-        self, samples: list[PlainSample], budget: int, images: Sequence[Image | str] = ()
+        self, samples: list[PlainSample], budget: int, images: Sequence[Image | str] = (), trunks: bool = True
     ) -> None:
         """Every rank deals the same packs to all. Images reach the other ranks as `data:` URLs."""
         read = [
@@ -94,9 +95,9 @@ class RankWorker:
             for each in images
         ]
         by_hash = {image.sha256: image for image in read}
-        hands = self._deal([_restored(each, by_hash) for each in samples], budget)
+        hands = self._deal([_restored(each, by_hash) for each in samples], budget, trunks)
         self._step = await on_device(self._fresh_step, [pack for hand in hands for pack in hand])
-        to_measure = self._deal(self._step.to_measure, budget)
+        to_measure = self._deal(self._step.to_measure, budget, trunks)
         self.packs = {"measure": to_measure, "accumulate": hands}
         self._out_of_memory, self._busy_before = False, self.busy_seconds
 
@@ -170,20 +171,26 @@ class RankWorker:
 
         return await on_device(run)
 
-    def _deal(self, samples: list[Sample], budget: int) -> list[list[Pack]]:
+    def _deal(self, samples: list[Sample], budget: int, trunks: bool) -> list[list[Pack]]:
         """Under LongRoPE a long row would change the position embeddings of the short ones in its pack.
 
         Its trunk would have the short ones'. Sharded ranks take no trunks either, since their passes must be in step.
         """
         ranks, branching = self._config.learner.ranks, self.models.without_trees is None
         limit = self.models.long_rope_from or math.inf
+        longest = max((len(each.call.ids) for each in samples), default=0)
+        shortest = (
+            shortest_trunk(budget, longest, self.models.policy.device.type)
+            if trunks and not self.sharded
+            else 0
+        )
         short, long = (
             deal_packs(
                 [each for each in samples if (len(each.call.ids) - 1 > limit) == is_long],
                 budget,
                 ranks,
                 branching=branching,
-                trunks=not (is_long or self.sharded),
+                shortest_trunk=0 if is_long else shortest,
             )
             for is_long in (False, True)
         )

@@ -38,7 +38,7 @@ class OpenTrunks:
             if trunk not in self._open:
                 carry = Carry(above[:], is_trunk=True)
                 own = model.hidden(trunk.tokens, [trunk.path], shown=[_shown(trunk.sample)], carry=carry)
-                outputs = carry.left | {HIDDEN: own}
+                outputs = carry.take_left() | {HIDDEN: own}
                 leaves = {name: _leaf(each) for name, each in outputs.items()}
                 self._open[trunk] = _Open(outputs, leaves, trunk.packs)
             above.append(self._open[trunk].leaves)

@@ -22,6 +22,8 @@ class Pass:
     depth: int
     """The longest sequence among them."""
     prompt: int = 0
+    trunk: int = 0
+    """The tokens among them that are held for further micro-batches."""
     trains_all: bool = False
     trained_share: float = 0.0
     """Of the linear layers' inputs, which only a trained or adapted layer keeps."""
@@ -34,6 +36,13 @@ class Pass:
         )
         # The final norm's input, and the hidden states with their gradients.
         return int(self.tokens * (layers + 3 * 4 * self.model.width)) + self._masks()
+
+    def carried(self) -> int:
+        """A trunk's keys and values, their float32 gradients, and under mixed precision their float32 copies."""
+        widths = sum(
+            count * layer.attention.key_width for layer, count in self.model.layers if layer.attention
+        )
+        return self.trunk * 2 * widths * (self.size + 4 + 4 * (self.size == 2))
 
     def rounded_copies(self, layer: Layer) -> int:
         """Of float32 matrices under mixed precision. Experts' are made again for the backward pass."""
@@ -116,7 +125,7 @@ class Pass:
         return min(self.tokens, self._mean_depth + self._tile)
 
     def _is_tiled(self, attention: Attention) -> bool:
-        is_flex = self.device == "cuda" and self.size == 2 and attention.is_plain
+        is_flex = self.device == "cuda" and self.size == 2 and attention.is_plain and not self.trunk
         return self.model.takes_tree and not is_flex
 
     def _key_copies(self, attention: Attention) -> float:

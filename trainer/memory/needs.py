@@ -13,6 +13,7 @@ from rollouts.modeling.limits import (
     SPARE_STATES,
     TILE_LIMITS,
     most_held,
+    shortest_trunk,
 )
 from trainer.config import EvaluationConfig, RunConfig
 from trainer.memory.activations import Pass
@@ -111,6 +112,7 @@ def learner_needs(
         "bfloat16 copies": keeps_copies
         * sum(count * step.rounded_copies(each) for each, count in model.layers),
         "activations": 0 if config.offload_activations else kept,
+        "shared prompt": step.carried(),
     }
     for_images, encoding = _images(config, step, work, learns=True)
     needs |= for_images
@@ -218,6 +220,8 @@ def _learners_pass(config: RunConfig, model: ModelShape, device: Device, work: W
     whole = _tokens(model, groups, groups * config.group_size, prompt, trace)
     has_trunks = model.takes_tree and config.learner.strategy != "fsdp"
     room = most_held(config.token_budget, trace) if has_trunks else config.token_budget
+    is_split = has_trunks and _tokens(model, 1, config.group_size, prompt, trace) > room
+    is_trunk = is_split and prompt >= shortest_trunk(config.token_budget, trace, device.kind)
     share = 1.0
     if config.lora and (targets := config.lora.target_modules):
         chosen, usual = (sum(inputs for inputs, _ in model.adapted(each)) for each in (targets, None))
@@ -230,6 +234,7 @@ def _learners_pass(config: RunConfig, model: ModelShape, device: Device, work: W
         tokens=max(trace, min(room, whole)),
         depth=trace,
         prompt=prompt,
+        trunk=prompt if is_trunk else 0,
         trains_all=not config.lora,
         trained_share=share,
     )

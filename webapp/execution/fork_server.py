@@ -67,11 +67,16 @@ def _serve(worker: socket.socket) -> None:
                 listening = []
                 continue
             answers = socket.socket(fileno=descriptors.pop())
-            if not (pid := os.fork()):
-                for each in (worker, *jobs.values()):
-                    each.close()
-                _become_job(json.loads(request), answers, *descriptors)
-            jobs[pid] = answers
+            try:
+                pid = os.fork()
+            except OSError:  # The worker then starts that job afresh, and the others go on.
+                answers.close()
+            else:
+                if not pid:
+                    for each in (worker, *jobs.values()):
+                        each.close()
+                    _become_job(json.loads(request), answers, *descriptors)
+                jobs[pid] = answers
             for descriptor in descriptors:
                 os.close(descriptor)
         for pid in list(jobs):

@@ -63,12 +63,12 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [*PYTHON, "webapp.execution.fork_server"],
                 stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,  # As a job's is, or its `sys.stdout` would take itself for seekable.
+                stderr=subprocess.STDOUT,
                 env=job_variables(),
                 start_new_session=True,
             )
-        threading.Thread(target=self._process.wait, daemon=True).start()  # Leaves no zombie.
+        threading.Thread(target=self._process.communicate, daemon=True).start()  # Leaves no zombie.
 
     @property
     def is_outdated(self) -> bool:

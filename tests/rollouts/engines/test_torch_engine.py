@@ -81,20 +81,29 @@ async def test_a_shared_prefix_is_computed_once_and_finished_calls_leave(tiny_mo
     assert counts[3] == 3  # The last sampled token and the two after it.
 
 
-@pytest.mark.parametrize("is_follow_up", [True, False])
-async def test_conversations_keep_their_history_while_they_wait(tiny_model, monkeypatch, is_follow_up):
+async def converse_in_turn(engine, prompts, turns):
+    seen = [0] * len(prompts)
+    for _ in range(turns):
+        for at, prompt in enumerate(prompts):
+            asked = replace(request(prompt, max_tokens=2), seen_tokens=seen[at])
+            seen[at] = len(prompt)
+            prompt += [*(await engine.generate(asked)).output_ids, 5]
+
+
+async def test_conversations_keep_their_history_while_they_wait(tiny_model, monkeypatch):
     monkeypatch.setattr("rollouts.engines.prefix_cache.INITIAL_SLOTS", 8)
     engine, model = engine_of(tiny_model)
     counts, prompts = count_tokens(model), [[first] for first in range(10, 18)]
-    for turn in range(10):
-        for prompt in prompts:
-            asked = replace(request(prompt, max_tokens=2), is_follow_up=is_follow_up and turn > 0)
-            prompt += [*(await engine.generate(asked)).output_ids, 5]
-    distinct = sum(len(prompt) - 2 for prompt in prompts)
-    if is_follow_up:
-        assert sum(counts) <= distinct + 2 * len(prompts)  # The first turns cannot tell that more will come.
-    else:
-        assert len(engine._decoder._cache._users) < distinct / 2
+    await converse_in_turn(engine, prompts, 20)
+    assert sum(counts) < 2.5 * sum(map(len, prompts))
+
+
+async def test_finished_conversations_do_not_grow_the_cache(tiny_model, monkeypatch):
+    monkeypatch.setattr("rollouts.engines.prefix_cache.INITIAL_SLOTS", 32)
+    engine, _ = engine_of(tiny_model)
+    for first in range(10, 40):
+        await converse_in_turn(engine, [[first]], 3)
+    assert len(engine._decoder._cache._users) == 32
 
 
 async def test_a_recurrent_model_goes_on_from_the_states_that_it_kept(tmp_path):

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollouts.modeling.limits import shortest_trunk
 from rollouts.traces import link_calls
 from rollouts.types import Call, Group, Rollout
 from trainer.algorithm.advantages import advantages
@@ -119,7 +120,7 @@ def test_packs_hold_each_sample_once_and_each_prefix_once(calls, budget, branchi
 @given(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=12), st.integers(1, 40))
 def test_trunks_and_packs_spell_each_sample_within_the_bound(calls, budget):
     samples = [Sample(call(*each), 0, 1.0, 1.0) for each in calls]
-    packs = pack_samples(samples, budget, trunks=True)
+    packs = pack_samples(samples, budget, shortest_trunk=shortest_trunk(budget, 0, "cpu"))
     assert sorted(id(sample) for pack in packs for sample in pack.samples) == sorted(map(id, samples))
     chains = [pack.trunk.chain if pack.trunk else [] for pack in packs]
     for pack, chain in zip(packs, chains, strict=True):
@@ -133,6 +134,14 @@ def test_trunks_and_packs_spell_each_sample_within_the_bound(calls, budget):
 
 @pytest.mark.parametrize("prompt", [1800, 2300, 4000, 40_000])
 @pytest.mark.parametrize("reply", [8, 200])
-def test_a_long_prompt_is_computed_once_at_the_default_budget(prompt, reply):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_long_prompt_is_computed_once_at_the_default_budget(prompt, reply, device):
     samples = [Sample(call([7] * prompt, [at] * (reply + 1)), at, 1.0, 1.0) for at in range(16)]
-    assert computed_tokens(pack_samples(samples, 2048, trunks=True)) == prompt + 16 * reply
+    shortest = shortest_trunk(2048, prompt + reply, device)
+    assert computed_tokens(pack_samples(samples, 2048, shortest_trunk=shortest)) == prompt + 16 * reply
+
+
+def test_long_replies_keep_flex_attention_below_a_short_prompt():
+    samples = [Sample(call([7] * 200, [at] * 16_000), at, 1.0, 1.0) for at in range(8)]
+    packs = pack_samples(samples, 2048, shortest_trunk=shortest_trunk(2048, 16_200, "cuda"))
+    assert [pack.trunk for pack in packs] == [None] * 8

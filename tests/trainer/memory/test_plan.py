@@ -116,11 +116,14 @@ def test_the_learner_is_counted_by_what_the_run_keeps():
     assert full["teacher"] == lora["teacher"] == pytest.approx(2 * teacher.parameters, rel=1e-3)
     assert not {"reference", "bfloat16 copies"} & lora.keys() and lora["optimizer"] < full["optimizer"] / 50
     assert learner_needs(run(token_budget=4096), model, GPU)["activations"] == 2 * full["activations"]
-    long = (
-        full["activations"] * (8192 + 512) / 2048
-    )  # The trace, and a quarter of the budget for its siblings.
+    # The trace, and a quarter of the budget for its siblings.
+    long = full["activations"] * (8192 + 512) / 2048
     assert learner_needs(run(max_trace_tokens=8192), model, GPU)["activations"] == long
-    assert learner_needs(run(), model, GPU, work=Workload(8192 - 256))["activations"] == long
+    shared = learner_needs(run(), model, GPU, work=Workload(8192 - 256))
+    assert long < shared["activations"] < 1.5 * long  # Below a trunk, tiles have masks and copies of keys.
+    assert (
+        shared["shared prompt"] == (8192 - 256) * 28 * 2 * 1024 * (2 + 4 + 4) and "shared prompt" not in full
+    )
     thrifty = learner_needs(run({"optimizer.name": "adamw_8bit"}, gradient_checkpointing=True), model, GPU)
     assert thrifty["activations"] < full["activations"] / 8 and "bfloat16 copies" not in thrifty
     assert thrifty["optimizer"] == pytest.approx(full["optimizer"] / 4, rel=0.02)

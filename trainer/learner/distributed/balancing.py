@@ -10,21 +10,27 @@ from trainer.algorithm.packing import Pack, Row, computed_tokens, pack_rows, pac
 
 
 def deal_packs(
-    samples: Sequence[Sample], budget: int, ranks: int, *, branching: bool = True, trunks: bool = False
+    samples: Sequence[Sample], budget: int, ranks: int, *, branching: bool = True, shortest_trunk: int = 0
 ) -> list[list[Pack]]:
     """Each rank's packs. A rank takes neighbouring branches of the tree, so each cut repeats only one prefix."""
     if ranks == 1:
-        return [pack_samples(samples, budget, branching=branching, trunks=trunks)]
-    rows, shared_within = sorted_rows(samples), (sys.maxsize if trunks else budget) if branching else 0
+        return [pack_samples(samples, budget, branching=branching, shortest_trunk=shortest_trunk)]
+    rows, shared_within = (
+        sorted_rows(samples),
+        (sys.maxsize if shortest_trunk else budget) if branching else 0,
+    )
     loads = range(sum(len(row.tokens) for row in rows) + 1)
     longest = max((len(row.tokens) for row in rows), default=0)
     load = bisect_left(
         loads, True, longest, key=lambda load: len(_starts(rows, shared_within, load)) <= ranks
     )
     bounds = pairwise([*_starts(rows, shared_within, load), len(rows)])
-    hands = [pack_rows(rows[start:end], budget, branching=branching, trunks=trunks) for start, end in bounds]
+    hands = [
+        pack_rows(rows[start:end], budget, branching=branching, shortest_trunk=shortest_trunk)
+        for start, end in bounds
+    ]
     hands += [[] for _ in range(ranks - len(hands))]
-    if not trunks:  # Sharded ranks take their packs in step, so large ones should meet large ones.
+    if not shortest_trunk:  # Sharded ranks take their packs in step, so large ones should meet large ones.
         hands = [sorted(hand, key=lambda pack: -len(pack.tokens)) for hand in hands]
     # The lightest goes to the leader, which has other work too.
     return sorted(hands, key=computed_tokens)
