@@ -1,5 +1,7 @@
 """The web server's process: `python -m webapp.local.web DESCRIPTOR` serves on an inherited socket."""
 
+import gc
+import importlib
 import socket
 import sys
 
@@ -22,4 +24,7 @@ if __name__ == "__main__":
         timeout_keep_alive=75,
         ws_max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
     )
+    config.load()
+    importlib.import_module("webapp.urls")
+    gc.freeze()  # Or each full collection would go through all that was imported, and hold up a page.
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=int(sys.argv[1]))])

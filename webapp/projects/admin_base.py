@@ -25,6 +25,7 @@ from webapp.projects.scope import usable, visible
 
 PREFORMATTED = ("JSONField", "TextField")
 PAGES_AHEAD = 10
+MAX_CHOICES = 100
 
 
 class NearPaginator(Paginator[Any]):
@@ -44,9 +45,14 @@ class NearPaginator(Paginator[Any]):
 
 
 class VisibleChoices(admin.RelatedFieldListFilter):
+    """The newest, and the one that the address names."""
+
     def field_choices(self, field: Any, request: HttpRequest, model_admin: Any) -> Any:
         rows = visible(field.related_model._default_manager.all())
-        choices = field.get_choices(include_blank=False, limit_choices_to={"pk__in": rows})
+        newest = list(rows.order_by("-pk").values_list("pk", flat=True)[:MAX_CHOICES])
+        chosen = rows.filter(pk__in=[whole_number(each) for each in self.lookup_val or ()])
+        listed = [*newest, *chosen.values_list("pk", flat=True)]
+        choices = field.get_choices(include_blank=False, limit_choices_to={"pk__in": listed})
         return sorted(choices, reverse=True)
 
 

@@ -88,6 +88,14 @@ def test_nul_in_a_filter_or_search_is_no_server_error(browser, played_run):
     assert browser.get(path_of(Rollout), {"q": "\0"}).status_code == 200
 
 
+def test_a_filter_offers_the_newest_runs_and_the_chosen_one(browser, owner, monkeypatch):
+    monkeypatch.setattr("webapp.projects.admin_base.MAX_CHOICES", 2)
+    ids = [make_run(owner).pk for _ in range(4)]
+    listed = browser.get(path_of(Rollout), {"run__id__exact": ids[0]}).context["cl"]
+    assert [pk for pk, _ in listed.filter_specs[-1].lookup_choices] == [ids[3], ids[2], ids[0]]
+    assert {rollout.run_id for rollout in listed.result_list} == {ids[0]}
+
+
 def test_a_secret_is_shown_neither_plain_nor_sealed(browser, owner):
     add_one_of_everything(owner)
     for model in (Secret, ConnectionTest):
