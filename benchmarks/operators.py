@@ -28,7 +28,7 @@ from webapp.execution.variables import CPU_VARIABLES, JOB_VARIABLES
 
 KINDS = {
     "Matrix products": ("linear_pointwise", "aten::mm", "aten::addmm"),
-    "Attention": ("attention",),
+    "Attention": ("attention", "sampled_addmm", "embedding_bag"),
     "Copies": ("copy_", "aten::cat", "index_select", "fill_", "reorder"),
     "Element-wise": ("aten::",),
 }
