@@ -59,7 +59,7 @@ class ToolTurns:
         masks: list[list[int]] = [[] for _ in prompts]
         for turn in range(self._turns + 1):
             so_far = [opening + completion for opening, completion in zip(openings, completions, strict=True)]
-            replies = trainer._generate_single_turn(so_far, None, {})[0]
+            replies = trainer._generate_single_turn(so_far, None, 1)[0]
             results = asyncio.run(self._answers(tasks, turn)) if turn < self._turns else [None] * len(tasks)
             for completion, mask, reply, result in zip(completions, masks, replies, results, strict=True):
                 following = _ids_after(reply, result, trainer.processing_class) if result else []
