@@ -21,7 +21,7 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 def pays(paths: Sequence[NDArray[np.int64]]) -> bool:
     """Not below a long prefix that many nodes share: each reads it for itself here, and a tile reads it once."""
-    distinct = np.count_nonzero(np.bincount(np.concatenate(paths)))
+    distinct = int(np.count_nonzero(np.bincount(np.concatenate(paths))))
     return len(paths) * max(map(len, paths)) < TILE_COST * (distinct + TILE_OVERHEAD * len(paths))
 
 
