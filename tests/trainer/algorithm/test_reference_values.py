@@ -39,7 +39,7 @@ class Table:
     def __init__(self, logits):
         self.tables = [torch.tensor(rows, dtype=torch.float64, requires_grad=True) for rows in logits]
 
-    def hidden(self, tokens, paths, shown):
+    def hidden(self, tokens, paths, shown, carry):
         return torch.cat([self.tables[tokens[path.slots[0]]] for path in paths])
 
     def logits(self, hidden):
