@@ -9,15 +9,13 @@ from statistics import median
 import typer
 
 from tests.support.instance import ENDED, Instance
+from tests.support.waiting import wait_until
 
-POLL_SECONDS, LIMIT_SECONDS = 0.1, 600
+LIMIT_SECONDS = 600
 
 
 def seconds_until(began: float, has_happened: Callable[[], object]) -> float:
-    while not has_happened():
-        if time.monotonic() - began > LIMIT_SECONDS:
-            raise SystemExit(f"Nothing happened within {LIMIT_SECONDS} s.")
-        time.sleep(POLL_SECONDS)
+    wait_until(has_happened, LIMIT_SECONDS, "the job has not got that far")
     return time.monotonic() - began
 
 

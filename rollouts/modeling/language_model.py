@@ -175,7 +175,7 @@ class LanguageModel:
         if others := set(kinds) - TREE_LAYERS:
             raise NotImplementedError(f"it has layers of the kind {', '.join(sorted(others))}")
         hidden = self._as_tree(TRUNK + BRANCH, tree)
-        if tree.delta_rules != kinds.count("linear_attention") or tree.delta_rules > tree.convolutions:
+        if tree.delta_rules != kinds.count("linear_attention") or tree.delta_rules > len(tree.convolutions):
             raise NotImplementedError("its recurrent layers are of another kind than the gated delta rule")
         if max(tree.visits.values(), default=0) > 1:  # The cache and the trunks keep one entry for a layer.
             raise NotImplementedError("it goes through a layer more than once in a pass")

@@ -54,11 +54,10 @@ class Tree:
         depths = np.concatenate([np.arange(path.fresh, len(path.slots)) for path in paths])
         self.positions = torch.from_numpy(depths).to(device)
         self.attended: list[AttentionShape] = []
-        self.convolutions = self.delta_rules = 0
+        self.convolutions: list[nn.Module] = []
+        self.delta_rules = 0
         """These three say which layers have come here."""
         self.visits: Counter[nn.Module] = Counter()
-        self.last_convolution: nn.Module | None = None
-        """It names the layer of the delta rule that follows it."""
 
     @functools.cached_property
     def attention(self) -> Any:
@@ -107,7 +106,7 @@ def _convolution(
     """Of [1, channels, nodes]."""
     if layer.dilation != (1,):
         raise NotImplementedError("its convolutions are dilated")
-    tree.convolutions, tree.last_convolution = tree.convolutions + 1, layer
+    tree.convolutions.append(layer)
     tree.visits[layer] += 1
     outputs = tree.recurrence.convolve(("convolution", layer), inputs[0].T, layer.weight[:, 0].T)
     outputs = outputs if layer.bias is None else outputs + layer.bias
@@ -126,9 +125,11 @@ def _delta_rule(
     if not use_qk_l2norm_in_kernel:
         raise NotImplementedError("its delta rule takes keys that are not normalised")
     tree.delta_rules += 1
+    # It has no module of its own, and follows its layer's convolution.
+    name = ("delta rule", *tree.convolutions[-1:])
     with torch.autocast(g.device.type, enabled=False):  # The state gathers rounding errors over a whole row.
         rows = [each[0] for each in (*inputs, g, beta)]
-        return tree.recurrence.delta_rule(("delta rule", tree.last_convolution), own, rows)[None], None
+        return tree.recurrence.delta_rule(name, own, rows)[None], None
 
 
 def _attention(
