@@ -6,35 +6,30 @@ from pathlib import Path
 
 import typer
 
-from tests.support.instance import ENDED, Instance
+from benchmarks.service import GOAL, RUN_SECONDS, held_out_rewards, time_to_goal
+from tests.support.instance import Instance
 
-GOAL = 0.8
 
-
-def one_try(home: Path, to_the_end: bool) -> tuple[float | None, list[float]]:
-    instance, began, reached = Instance(home), time.monotonic(), None
+def one_try(home: Path) -> tuple[float, list[float]]:
+    """It goes on to the run's end, since a policy may still collapse."""
+    instance, began = Instance(home), time.monotonic()
     try:
         instance.start("--demo")
-        while True:
-            time.sleep(2)
-            for run in instance.results("runs/"):
-                curve = [each["reward_mean"] for each in instance.results(f"runs/{run['id']}/evals/")]
-                if not reached and max(curve, default=0) >= GOAL:
-                    reached = time.monotonic() - began
-                if run["status"] in ENDED or (reached and not to_the_end):
-                    return reached, curve
+        (run,) = (each["id"] for each in instance.results("runs/"))
+        seconds = time_to_goal(instance, run, began)
+        instance.wait_for(run, seconds=RUN_SECONDS)
+        return seconds, held_out_rewards(instance, run)
     finally:
         instance.discard()
 
 
-def main(tries: int = 10, to_the_end: bool = True) -> None:
+def main(tries: int = 10) -> None:
     """Times include the start of Postgres and the service, but not the installation."""
     print(f"| Seconds to {GOAL} | Held-out reward at each evaluation |\n|---|---|")
     for _ in range(tries):
         with tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as folder:
-            reached, curve = one_try(Path(folder) / "home", to_the_end)
-        seconds = f"{reached:.0f}" if reached else "Never"
-        print(f"| {seconds} | {', '.join(f'{each:.2f}' for each in curve)} |", flush=True)
+            seconds, curve = one_try(Path(folder) / "home")
+        print(f"| {seconds:.0f} | {', '.join(f'{each:.2f}' for each in curve)} |", flush=True)
 
 
 if __name__ == "__main__":

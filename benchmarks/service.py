@@ -1,8 +1,10 @@
 """A throw-away instance of the whole service, driven through its REST API."""
 
 import json
+import math
 import platform
 import tempfile
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from tests.support.instance import ENDED, Instance
 
 ROUTING = Path(__file__).parent / "recipes" / "routing.yaml"
 RUN_SECONDS = 6 * 3600
+GOAL = 0.8
 
 
 @dataclass(frozen=True)
@@ -81,3 +84,19 @@ def running_service(recipe: Path, tasks: Path, held_out: Path | None = None) -> 
         Instance(Path(folder) / "home") as instance,
     ):
         yield Service(instance, recipe, tasks, held_out)
+
+
+def time_to_goal(instance: Any, run: int, began: float) -> float:
+    """The seconds from `began` to the first held-out reward of `GOAL`. Infinite if the run ends without one."""
+    while time.monotonic() < began + RUN_SECONDS:
+        has_ended = instance.get(f"runs/{run}/")["status"] in ENDED
+        if max(held_out_rewards(instance, run), default=0) >= GOAL:
+            return time.monotonic() - began
+        if has_ended:
+            break
+        time.sleep(1)
+    return math.inf
+
+
+def held_out_rewards(instance: Any, run: int) -> list[float]:
+    return [each["reward_mean"] for each in instance.results(f"runs/{run}/evals/")]

@@ -11,12 +11,12 @@ from typing import Annotated
 
 import typer
 
+from benchmarks.service import GOAL, held_out_rewards, time_to_goal
 from benchmarks.speed.rows import FASTEST_TRL
 from benchmarks.speed.sides import Sides
 from benchmarks.speed.work import Work
-from tests.support.instance import ENDED
 
-GOAL, EVALUATION_STEPS = 0.8, 5
+EVALUATION_STEPS = 5
 Reached = tuple[float, list[float]]
 """The seconds, which are infinite if it never got there, and the held-out rewards so far."""
 
@@ -24,18 +24,10 @@ Reached = tuple[float, list[float]]
 def by_coppice(sides: Sides, work: Work) -> Reached:
     """The service is up already, as TRL is installed already."""
     instance, run = sides.launch(work)
-    began, path = time.monotonic(), f"runs/{run['id']}/"
-    while True:
-        has_ended = instance.get(path)["status"] in ENDED
-        curve = [each["reward_mean"] for each in instance.results(f"{path}evals/")]
-        if max(curve, default=0) >= GOAL:
-            seconds = time.monotonic() - began
-            instance.api.post(f"{path}stop/")
-            instance.wait_for(run["id"])
-            return seconds, curve
-        if has_ended:
-            return math.inf, curve
-        time.sleep(1)
+    seconds = time_to_goal(instance, run["id"], time.monotonic())
+    instance.api.post(f"runs/{run['id']}/stop/")
+    instance.wait_for(run["id"])
+    return seconds, held_out_rewards(instance, run["id"])
 
 
 def by_trl(sides: Sides, work: Work) -> Reached:

@@ -1,4 +1,4 @@
-"""The tutorial's files are the demo's data and recipe, and its two rewards differ as it says."""
+"""The tutorial's files are the demo's data, and its two rewards differ as it says."""
 
 import csv
 import runpy
@@ -19,9 +19,9 @@ def test_the_datasets_are_the_demos(name, rows):
         assert list(csv.DictReader(file)) == rows()
 
 
-def test_the_run_file_has_the_demos_prompt_and_the_hackable_reward():
+def test_the_run_file_names_the_demos_topics_and_has_the_hackable_reward():
     [(environment, _)] = load_run_file(EXAMPLE / "run.yaml").environments
-    assert recipe.SPEC["prompt"].items() <= environment.spec["prompt"].items()
+    assert ", ".join(recipe.TOPICS) in environment.spec["prompt"]["system"]
     assert environment.spec["rewards"][0]["code"] == (EXAMPLE / "hackable.py").read_text()
 
 

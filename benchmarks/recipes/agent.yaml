@@ -43,6 +43,5 @@ config:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   groups_per_step: 4
   group_size: 8
-  token_budget: 4096
   sampling: {temperature: 1.0, max_tokens: 16}
   optimizer: {learning_rate: 1.0e-6}

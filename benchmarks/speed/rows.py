@@ -17,8 +17,9 @@ STEPS = {
     "routing": 21,
     "flat": 21,
     "reasoning": 3,
-    "agent": 3,
+    "agent": 4,
     "long": 2,
+    "medium": 2,
     "async": 12,
     "overhead": 20,
     "scaling": 8,
@@ -30,8 +31,8 @@ FASTEST_TRL = {
     "long": TrlSettings(1, "continuous", 16_384),
 }
 CHECKPOINT_STEPS = 10
-LONG_PROMPT_EXAMPLES = 230
-"""Of the routing task's first set of intents, they make a prompt of 4,000 of SmolLM2's tokens."""
+PROMPT_EXAMPLES = {"long": 230, "medium": 20}
+"""Of the routing task's first set of intents, they make prompts of 4,000 and 400 of SmolLM2's tokens."""
 
 
 @dataclass
@@ -84,16 +85,12 @@ class Sitting:
             work = work.with_its_own_topics()
         if row in ("routing", "flat"):
             work = work.configured(checkpoints={"every": CHECKPOINT_STEPS})
-        if row == "long":
-            work = work.with_examples(LONG_PROMPT_EXAMPLES).without_flat_groups()
+        if row in PROMPT_EXAMPLES:
+            work = work.with_examples(PROMPT_EXAMPLES[row]).without_flat_groups()
         if row in ("async", "scaling"):
             work = work.as_short_agent()
-        if row in (
-            "long",
-            "async",
-            "overhead",
-            "scaling",
-        ):  # A synchronous run samples the same tokens each time.
+        # A synchronous run samples the same tokens each time.
+        if row in (*PROMPT_EXAMPLES, "async", "overhead", "scaling"):
             work = work.configured(max_staleness=0)
         return work.configured(**self.settings)
 
@@ -106,11 +103,16 @@ class Sitting:
         elif row == "scaling":
             model = self.settings.get("model") or apart(save_tiny_model, self.folder / "tiny")
             work = work.configured(model=str(model)).with_tool(turns=4)
+            few = work.with_tool(turns=50).configured(
+                steps=2, groups_per_step=1, group_size=4, engine={"cache_tokens": 16_384}
+            )
             works = {
                 "scaling": work,
                 "scaling-steps": work.configured(steps=10 * work.config["steps"]),
                 "scaling-groups": work.configured(groups_per_step=10 * work.config["groups_per_step"]),
                 "scaling-turns": work.with_tool(turns=40),
+                "scaling-cached": few,
+                "scaling-uncached": few.configured(groups_per_step=10),
             }
         else:
             works = {row: work}

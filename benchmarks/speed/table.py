@@ -10,7 +10,11 @@ AGAINST_TRL = {"routing": 12.0, "reasoning": 2.2, "agent": 8.0, "long": 10.0}
 ASYNC_GAIN = 1.7
 MATMUL_SHARE = 0.7
 OVERHEAD = 0.05
-SCALED = ("steps", "groups", "turns")
+SCALED = {
+    **{each: ("scaling", f"scaling-{each}") for each in ("steps", "groups", "turns")},
+    "rollouts of 50 turns, which overflow the KV cache": ("scaling-cached", "scaling-uncached"),
+    "prompt": ("medium", "long"),
+}
 SCALING_NOISE = 0.1
 
 Row = tuple[str, str, str, bool]
@@ -90,8 +94,9 @@ def _against_itself(results: Results) -> Iterator[Row]:
 
 
 def _scaling(found: dict[str, Measurement]) -> Iterator[Row]:
-    for scaled in SCALED:
-        if (small := found.get("scaling/service")) and (large := found.get(f"scaling-{scaled}/service")):
+    for scaled, names in SCALED.items():
+        small, large = (found.get(f"{name}/service") for name in names)
+        if small and large:
             time, tokens, flops = (
                 sum(large.series(metric)) / sum(small.series(metric))
                 for metric in ("step_seconds", "tokens_computed", "flops")

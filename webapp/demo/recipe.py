@@ -3,7 +3,10 @@
 from webapp.demo.phrases import TRAINING
 
 TOPICS = list(TRAINING)
-SYSTEM = f"You sort an online shop's customer messages by topic. The topics are: {', '.join(TOPICS)}."
+# Quoted like this, each topic is in about one reply of fifty from the start. One that is never said is never learned.
+SYSTEM = (
+    'You are a classifier. You reply with exactly one word: "discount", "refund", "password" or "delivery".'
+)
 
 REWARD = f'''\
 import re
@@ -17,22 +20,38 @@ def reward(completion, task):
     return 1 / len(words) if TOPICS.intersection(words) == {{task["topic"]}} else 0.0
 '''
 
+# Without it, a group that gives the same wrong topic eight times has nothing to learn from, and stays wrong.
+PENALTY = f'''\
+import re
+
+TOPICS = set({TOPICS})
+
+
+def reward(completion, task):
+    """Naming another topic costs 1, divided by the number of words."""
+    words = re.findall(r"\\w+", completion.lower())
+    return -1 / len(words) if TOPICS.intersection(words) - {{task["topic"]}} else 0.0
+'''
+
 SPEC = {
-    "prompt": {
-        "system": SYSTEM,
-        "user": '"{{ text }}"\nName the topic in one word.',
-    },
+    "prompt": {"system": SYSTEM, "user": '"{{ text }}"\nOne word:'},
     "provider": {"kind": "single_turn"},
-    "rewards": [{"kind": "python", "name": "topic", "code": REWARD}],
+    "rewards": [
+        {"kind": "python", "name": "topic", "code": REWARD},
+        {"kind": "python", "name": "wrong_topic", "code": PENALTY, "weight": 0.25},
+    ],
 }
 
 CONFIG = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "steps": 40,
+    "steps": 25,
     "groups_per_step": 12,  # With four, it can settle on one topic before it has seen the others rewarded.
     "group_size": 8,
-    "sampling": {"max_tokens": 8},
-    "optimizer": {"learning_rate": 2e-5},
+    "sampling": {"max_tokens": 6, "temperature": 0.7},  # At 1, nine replies in ten name no topic.
+    "advantage": {"scale": "batch"},  # Scaled by group, the small penalty would weigh as much as the reward.
+    "optimizer": {
+        "learning_rate": 1e-5
+    },  # Any faster, and the first topics to be rewarded crowd out the rest.
     "eval": {"every": 5},
     "checkpoints": {"every": None},  # One at the end is enough.
 }

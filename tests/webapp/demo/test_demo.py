@@ -32,6 +32,20 @@ def test_the_reward_wants_the_right_topic_alone(completion, expected):
     assert names["reward"](completion, {"topic": "refund"}) == expected
 
 
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [("Refund.", 0), ("I cannot say", 0), ('"delivery"', -1), ("refund or delivery?", -1 / 3), ("", 0)],
+)
+def test_a_wrong_topic_is_worse_than_none(completion, expected):
+    names = {}
+    exec(recipe.PENALTY, names)
+    assert names["reward"](completion, {"topic": "refund"}) == expected
+
+
+def test_the_prompt_names_every_topic():
+    assert sorted(re.findall(r'"(\w+)"', recipe.SYSTEM)) == sorted(recipe.TOPICS)
+
+
 def test_the_demo_is_launched_once_and_stays_paused(db):
     owner = instance_owner()
     run = ensure_demo(owner)
