@@ -84,6 +84,7 @@ def _profile(work: Work, folder: Path) -> dict[str, Seconds]:
 def main(recipe: str, tasks: Path, steps: Annotated[int, typer.Option(min=2)] = 2) -> None:
     """Only the last step is profiled, since the heap grows in the first."""
     work = Work.load(recipe, tasks).configured(steps=steps, max_staleness=0, device="cpu")
+    work = work.with_its_own_topics() if recipe == "routing" else work
     with tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as folder:
         # Both the allocator's settings and the providers are read when a process starts.
         declare_provider(Path(folder))

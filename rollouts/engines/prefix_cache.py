@@ -9,6 +9,7 @@ from rollouts.engines.state_cache import StateCache
 from rollouts.modeling.limits import INITIAL_SLOTS
 
 ROOT = -1
+EVICTED_SHARE = 1 / 8
 
 
 class PrefixCache:
@@ -27,6 +28,16 @@ class PrefixCache:
         self.in_use = 0
         self.is_cramped = False
         """It has dropped the history of a rollout that was only waiting for its tools, and so will grow next."""
+        self.has_overflowed = False
+        """It has dropped nodes of this version because it could grow no further."""
+
+    def holds(self, tokens: list[int]) -> bool:
+        slot = ROOT
+        for token in tokens:
+            if (child := self._children.get((slot, token))) is None:
+                return False
+            slot = child
+        return True
 
     def take(self, parent: int, token: int) -> tuple[int, bool]:
         """The slot of `token` after `parent`, and whether it has yet to be computed."""
@@ -50,6 +61,7 @@ class PrefixCache:
     def forget(self) -> None:
         """Keeps new calls from all that is cached. Running calls keep their paths."""
         self._children.clear()
+        self.has_overflowed = False
         self._evict(self._idle())
 
     def update(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,8 +81,10 @@ class PrefixCache:
         size, idle = len(self._users), self._idle()
         is_slack = len(idle) > size // 2 and not self.is_cramped
         if is_slack or (len(idle) and size >= self._max_slots):
-            # A parent is released with or after its children, so the older half leaves no orphan.
-            self._evict(idle[self._last_used[idle] <= np.median(self._last_used[idle])])
+            self.has_overflowed |= not is_slack
+            # A parent is released with or after its children, so the oldest leave no orphan.
+            ages = self._last_used[idle]
+            self._evict(idle[ages <= np.quantile(ages, 1 / 2 if is_slack else EVICTED_SHARE)])
             return
         self.is_cramped = False
         added = max(INITIAL_SLOTS, size // 2)

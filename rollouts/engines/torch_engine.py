@@ -35,6 +35,7 @@ class TorchEngine:
         self._decoder = decoder_for(model, cache_tokens)
         self._packed, self._packed_version = PackedWeights(), model.version
         self._waiting: deque[Generation] = deque()
+        self._deferred: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._passes: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
@@ -56,11 +57,15 @@ class TorchEngine:
     async def _run(self) -> None:
         await asyncio.sleep(GATHER_SECONDS)
         try:
-            while self._waiting or self._running:
+            while self._waiting or self._running or self._deferred:
+                if not (
+                    self._waiting or self._running
+                ):  # The next turns of those that have just ended go first.
+                    await asyncio.sleep(GATHER_SECONDS)
                 _deliver(await on_device(self._turn, asyncio.get_running_loop(), time.perf_counter()))
         except Exception as error:
             self._failure = error  # The cache may be half written, so nothing more is sampled.
-            for generation in (*self._running, *self._waiting):
+            for generation in (*self._running, *self._waiting, *self._deferred):
                 if not generation.delivery.done():
                     generation.delivery.set_exception(error)
 
@@ -88,14 +93,22 @@ class TorchEngine:
     def _schedule(self) -> None:
         for generation in self._running:
             self._decoder.extend(generation)
-        while self._waiting and len(self._running) < self._max_batch:
-            if self._waiting[0].delivery.cancelled():
-                self._waiting.popleft()
-            elif self._running and not self._decoder.has_room(self._running, self._waiting[0].request):
+        while len(self._running) < self._max_batch and (queue := self._next_queue()):
+            if queue[0].delivery.cancelled():
+                queue.popleft()
+            elif self._running and not self._decoder.has_room(self._running, queue[0].request):
                 break
             else:
-                self._running.append(self._waiting.popleft())
+                self._running.append(queue.popleft())
                 self._decoder.extend(self._running[-1])
+
+    def _next_queue(self) -> deque[Generation]:
+        """A call that the decoder defers is passed over, unless there is nothing else to do."""
+        if self._deferred and not self._decoder.defers(self._deferred[0].request):
+            return self._deferred
+        while self._waiting and self._decoder.defers(self._waiting[0].request):
+            self._deferred.append(self._waiting.popleft())
+        return self._waiting if self._waiting or self._running else self._deferred
 
     def _sample(self) -> list[Generation]:
         """Gives every running call its next token, and returns those that this ends."""

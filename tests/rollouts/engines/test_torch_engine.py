@@ -98,6 +98,26 @@ async def test_conversations_keep_their_history_while_they_wait(tiny_model, monk
     assert sum(counts) < 2.5 * sum(map(len, prompts))
 
 
+@pytest.mark.parametrize("family", ["phi", "lfm2"])
+async def test_conversations_that_overflow_the_cache_take_turns_in_it(family, tmp_path):
+    folder = save_family(tmp_path, family)
+    (engine, model), module = engine_of(folder, cache_tokens=1024), load_plain(folder)
+    counts = count_tokens(model)
+
+    async def converse(first):
+        prompt, seen = [first], 0
+        for _ in range(20):
+            call = await engine.generate(replace(request(prompt, first, max_tokens=2), seen_tokens=seen))
+            prompt, seen = [*call.ids, *range(20, 30)], len(prompt)
+        return call
+
+    calls = await asyncio.gather(*map(converse, range(10, 26)))
+    for call in calls:
+        assert_exact(module, call)
+    distinct = sum(len(call.ids) for call in calls)
+    assert distinct > 3 * 1024 and sum(counts) < 4 * distinct  # In order of arrival, it is ten times as many.
+
+
 async def test_finished_conversations_do_not_grow_the_cache(tiny_model, monkeypatch):
     monkeypatch.setattr("rollouts.engines.prefix_cache.INITIAL_SLOTS", 32)
     engine, _ = engine_of(tiny_model)
