@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from rollouts.modeling import decode_attention
+from rollouts.modeling import decode_attention, deep_attention
 from rollouts.modeling.limits import TILE_LIMITS
 
 MASK_ALIGNMENT = 16
@@ -129,10 +129,10 @@ class TreeAttention:
 
         def by_tile(stored: Tensor) -> Iterator[Tensor]:
             for part in stored.index_select(0, self._read).split([mask.shape[1] for mask in masks]):
-                yield part.transpose(0, 1)[:, None].expand(-1, sharing // stacked, -1, -1)
+                yield part.transpose(0, 1)[:, None]
 
         tiles = queries.split([len(mask) for mask in masks], dim=2), by_tile(keys), by_tile(values), masks
-        attend: Callable[..., Tensor] = functools.partial(scaled_dot_product_attention, scale=scale)
+        attend: Callable[..., Tensor] = functools.partial(_fused, scale)
         if cap or sinks is not None:
             by_head = None if sinks is None else sinks.view(key_heads, -1, 1, stacked)
             attend = functools.partial(_spelled_out, scale, cap, by_head)
@@ -157,6 +157,13 @@ def _decoding(paths: Sequence[Path]) -> list[NDArray[np.int64]]:
     """The first paths, while they add one node each and are better off without tiles. bfloat16 has no such kernel."""
     single = [path.slots for path in takewhile(lambda path: path.fresh == len(path.slots) - 1, paths)]
     return single if single and not torch.is_autocast_enabled("cpu") and decode_attention.pays(single) else []
+
+
+def _fused(scale: float, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    if deep_attention.pays(queries, keys):
+        return deep_attention.attend(queries, keys, values, mask, scale)
+    keys, values = (each.expand(-1, queries.shape[1], -1, -1) for each in (keys, values))
+    return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 
 
 def _spelled_out(

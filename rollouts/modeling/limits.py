@@ -2,6 +2,8 @@
 
 TILE_LIMITS = {"cpu": (6, 64), "cuda": (64, 1024)}
 """A tile's most paths and nodes, unless it is deep. A GPU prefers wasted arithmetic to many small kernels."""
+SCORES_AT_ONCE = 2**20
+"""Of attention in a large tile on a CPU, so that they stay in its cache."""
 WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 """How many narrow weights. An output head can be gigabytes in float32."""
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**26}

@@ -24,7 +24,7 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 USUAL_ROWS = 32
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right.T + bias`."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return result
@@ -34,7 +34,7 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def _onednn_works() -> bool:
     try:
         packed = torch.ops.mkldnn._reorder_linear_weight(torch.ones(4, 3), USUAL_ROWS)
-        return torch.cpu._is_avx2_supported() and _product(torch.ones(2, 3), packed).sum().item() == 24
+        return torch.cpu._is_avx2_supported() and product(torch.ones(2, 3), packed).sum().item() == 24
     except (AttributeError, RuntimeError):  # The operators are private, so a later torch may lack them.
         return False
 
@@ -44,7 +44,7 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen layer, as under LoRA, need not keep its inputs.
         context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return _product(inputs, weight, bias)
+        return product(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -52,13 +52,13 @@ class _Linear(torch.autograd.Function):
         rows = gradients[0].reshape(-1, len(weight))
         of_inputs, of_weight, of_bias = context.needs_input_grad
         return (
-            _product(gradients[0], weight.T) if of_inputs else None,
-            _product(rows.T, inputs.reshape(len(rows), -1).T) if of_weight else None,
+            product(gradients[0], weight.T) if of_inputs else None,
+            product(rows.T, inputs.reshape(len(rows), -1).T) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )
 
 
-def _suits(inputs: Tensor, weight: Tensor) -> bool:
+def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     plain = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() > 0
     return plain and not torch.is_autocast_enabled("cpu") and _onednn_works()
 
@@ -94,11 +94,11 @@ def _narrow_product(inputs: Tensor, weight: Tensor, dtype: torch.dtype) -> Tenso
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.element_size() < (dtype := compute_dtype(inputs)).itemsize and weight.dtype != inputs.dtype:
-        product: Tensor = _NarrowLinear.apply(inputs, weight, dtype)
-        return product if bias is None else product + bias.to(dtype)
-    if not _suits(inputs, weight):
+        outputs: Tensor = _NarrowLinear.apply(inputs, weight, dtype)
+        return outputs if bias is None else outputs + bias.to(dtype)
+    if not suits_onednn(inputs, weight):
         return nn.functional.linear(inputs, weight, bias)
-    return _Linear.apply(inputs, weight, bias) if torch.is_grad_enabled() else _product(inputs, weight, bias)
+    return _Linear.apply(inputs, weight, bias) if torch.is_grad_enabled() else product(inputs, weight, bias)
 
 
 class PackedWeights:
@@ -145,8 +145,8 @@ class FastLinear(nn.Linear):
     """The two factors of an adapter that is part of the model. Added to narrow weights, it would round away."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if (packed := _packed.get()) and _suits(input, self.weight):
-            output = _product(input, packed.of(self), self.bias)
+        if (packed := _packed.get()) and suits_onednn(input, self.weight):
+            output = product(input, packed.of(self), self.bias)
         else:
             output = linear(input, self.weight, self.bias)
         if self.frozen_update:
