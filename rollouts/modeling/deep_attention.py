@@ -24,8 +24,7 @@ def pays(queries: Tensor, keys: Tensor) -> bool:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     """Queries are [key heads, heads of each, nodes, width], and keys and values [key heads, 1, slots, width]."""
-    keys, values = keys.squeeze(1).contiguous(), values.squeeze(1).contiguous()
-    outputs: Tensor = _Attention.apply(queries * scale, keys, values, mask)
+    outputs: Tensor = _Attention.apply(queries * scale, keys.squeeze(1), values.squeeze(1), mask)
     return outputs
 
 
@@ -47,6 +46,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         context.save_for_backward(queries, keys, values, mask)
+        keys, values = keys.contiguous(), values.contiguous()  # Not kept: other tiles keep what they are part of.
         outputs = queries.new_empty(*queries.shape[:-1], values.shape[-1])
         for head, some, weights in _blocks(queries, keys, mask):
             outputs[head, :, some] = product(weights, values[head].T)
@@ -55,7 +55,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, mask = context.saved_tensors
-        of_queries = torch.empty_like(queries)
+        keys, values, of_queries = keys.contiguous(), values.contiguous(), torch.empty_like(queries)
         of_keys, of_values = (each.new_zeros(each.mT.shape) for each in (keys, values))
         for head, some, weights in _blocks(queries, keys, mask):
             of_outputs = gradients[0][head, :, some]
