@@ -21,7 +21,7 @@ Look up any setting of a run (`config` in a run file) or of an environment here.
 [Choose settings](choosing-settings.md); for the terms, the [glossary](glossary.md).
 
 Unknown settings are refused, and so are settings that contradict each other.
-A run that only evaluates takes `model`, `seed`, `precision`, `device`, `engine` and `eval` (without `every`)."""
+A run that only evaluates takes the settings from `model` to `stall_minutes`, `engine`, and `eval` (without `every`)."""
 METRICS_HEAD = """# Metrics
 
 Look up what a chart means here. Each step reports these metrics, on its run's page and at `/api/v1/runs/ID/metrics/`.

@@ -135,9 +135,7 @@ class Connection:
     def each(self, path: str, **filters: Any) -> Iterator[Json]:
         """A list's results, page by page. Only the query of `next` is used: a proxy may hide the true address."""
         first = self.send("GET", path, params={"page_size": 1000, **filters})
-        # The list would hold too much, and may be about to be deleted.
-        if unknown := _ignored(first, filters):
-            raise CoppiceError(f"GET {path} has no filter named {', '.join(map(repr, unknown))}.")
+        _refuse_ignored(path, first, filters)
         page = self._json(first)
         yield from page["results"]
         while page["next"]:
@@ -159,15 +157,17 @@ class Connection:
     def download(self, path: str, query: Json) -> Iterator[httpx.Response]:
         try:
             with closing(self.send("GET", path, params=query, stream=True)) as response:
+                _refuse_ignored(path, response, query)
                 yield response
         except httpx.TransportError as error:
             raise Unreachable(f"The download from {self.url} broke off: {error}") from None
 
 
-def _ignored(response: httpx.Response, filters: Json) -> list[str]:
-    """Those that the server's warning ends with."""
+def _refuse_ignored(path: str, response: httpx.Response, filters: Json) -> None:
+    """The answer would hold too much, and may be about to be deleted. The server's warning ends with their names."""
     named = re.split(r'[ ,"]+', response.headers.get("Warning", "").rpartition(": ")[2])
-    return [name for name in filters if quote(name[:WARNED_NAME_CHARS], errors="replace") in named]
+    if unknown := [name for name in filters if quote(name[:WARNED_NAME_CHARS], errors="replace") in named]:
+        raise CoppiceError(f"GET {path} has no filter named {', '.join(map(repr, unknown))}.")
 
 
 def _retry_after(response: httpx.Response) -> float | None:

@@ -20,7 +20,7 @@ from coppice.following import ProgressBar
 from coppice.records import Json, Record
 from coppice.threads import pause, start
 
-WIND_DOWN_SECONDS = 400
+WIND_DOWN_SECONDS = 3700
 """Longer than a worker gives a run to save, and than a dead worker's lease then takes to lapse."""
 LAST_LINE_SECONDS = 3
 

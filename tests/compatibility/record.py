@@ -1,15 +1,19 @@
 """Records this checkout as a release: `python -m tests.compatibility.record`. See docs/releasing.md."""
 
+import base64
 import gzip
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import django
+from PIL import Image
 
 from tests.compatibility import stored
 from tests.compatibility.stored import MADE_IN
@@ -158,7 +162,8 @@ def populate(instance, receiver):
     consonants = {"kind": "python", "name": "vowels", "code": VOWELS.replace("return ", "return -")}
     revise(environment, rewards=[consonants, {"kind": "regex", "pattern": "red|blue", "weight": 0.5}])
     finished("rescores", run=lora)
-    fork = instance.post(f"checkpoints/{checkpoint}/forks/", name="Its fork", config={"steps": 2})["id"]
+    stacked = {"steps": 2, "lora": {"rank": 4, "stack": True}}
+    fork = instance.post(f"checkpoints/{checkpoint}/forks/", name="Its fork", config=stacked)["id"]
     export = finished(f"checkpoints/{last_checkpoint(fork)}/exports", format="merged")
     finished(f"checkpoints/{checkpoint}/exports", format="adapter")
 
@@ -200,6 +205,12 @@ def populate(instance, receiver):
         return len(ended) == 3 and all(each["status"] != "pending" for each in deliveries)
 
     wait_until(delivered, 60, lambda: instance.results("webhook-deliveries/"))
+    populate_what_0_2_added(instance, lora, small)
+    wait_until(
+        lambda: all(each["status"] != "pending" for each in instance.results("webhook-deliveries/")),
+        60,
+        lambda: instance.results("webhook-deliveries/"),
+    )
     rollout = instance.results(f"runs/{lora}/rollouts/")[-1]
     facts = {
         "token": instance.token,
@@ -241,11 +252,40 @@ def populate(instance, receiver):
     ]
 
 
+def populate_what_0_2_added(instance, labelled, config):
+    """Labels, images, a project's files, demonstrations, a sweep, and a run that was given more steps."""
+    labels = {"tags": ["best"], "notes": "Keep it."}
+    instance.api.patch(f"runs/{labelled}/", json=labels).raise_for_status()
+
+    picture, archive = io.BytesIO(), io.BytesIO()
+    Image.new("RGB", (8, 8), "red").save(picture, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+    instance.upload([{"image": url, "colour": "red"}], "Pictures")
+
+    with zipfile.ZipFile(archive, "w") as files:
+        files.writestr("scoring.py", VOWELS)
+    uploaded = instance.api.post("file-archives/", files={"file": ("project.zip", archive.getvalue())})
+    environment = instance.create_environment(
+        "With files",
+        dataset=instance.upload([row | {"reply": "blue"} for row in ROWS], "Demonstrations"),
+        prompt={"user": "{{ text }}", "assistant": "{{ reply }}"},
+        files_archive=uploaded.raise_for_status().json()["digest"],
+    )
+    taught = config | {"steps": 1, "lora": {"rank": 2}, "loss": {"name": "sft"}}
+    del taught["group_size"]
+    sweep = instance.post("sweeps/", name="Seeds", environment=environment, config=taught, grid={"seed": [1, 2]})
+    for run in sweep["runs"]:
+        instance.wait_for(run["id"], "succeeded", seconds=300)
+    instance.post(f"runs/{run['id']}/resume/", config={"steps": 2})
+    instance.wait_for(run["id"], "succeeded", seconds=300)
+
+
 def paths_of_records(instance):
     lists_and_parts = {
         "datasets": ["rows/?page_size=1000"],
         "environments": ["revisions/", "data-check/"],
         "exports": [],
+        "file-archives": [],
         "launch-keys": [],
         "preflights": [],
         "projects": ["members/", "audit-log/?page_size=1000"],
@@ -261,8 +301,9 @@ def paths_of_records(instance):
                 "findings/",
                 "ledger/",
             ),
-            *("lineage/", "clone/", "run-file/", "curves/reward_mean/", "rollouts/export/"),
+            *("changes/", "lineage/", "clone/", "run-file/", "curves/reward_mean/", "rollouts/export/"),
         ],
+        "sweeps": [],
         "tokens": None,
         "webhook-deliveries": [],
         "webhooks": [],

@@ -17,8 +17,14 @@ from tests.support.instance import ENDED, Instance
 from tests.support.receiver import receiving
 from tests.support.waiting import wait_until
 
+FIRST, *LATER = sorted(RELEASES.iterdir())
 
-@pytest.fixture(scope="module", params=sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)
+
+@pytest.fixture(
+    scope="module",
+    params=[FIRST, *(pytest.param(each, marks=pytest.mark.full) for each in LATER)],
+    ids=lambda folder: folder.name,
+)
 def opened(request, tmp_path_factory):
     """The present code on a release's instance. It is read back at once, before any test changes it."""
     release, folder = request.param, tmp_path_factory.mktemp("release").resolve()
@@ -34,7 +40,7 @@ def opened(request, tmp_path_factory):
             # The release's receiver had another port.
             instance.api.patch(f"webhooks/{facts['webhook']['id']}/", json={"url": receiver.url})
             yield SimpleNamespace(
-                instance=instance, receiver=receiver, released=released, present=present, **facts
+                instance=instance, receiver=receiver, released=released, present=present, is_first=release == FIRST, **facts
             )
         finally:
             instance.discard()
@@ -50,11 +56,11 @@ def test_the_stored_token_reads_every_record_as_the_release_did(opened):
         # It counts the settings that two runs share, and there may be new ones.
         present[path]["same"] = min(present[path]["same"], opened.released[path]["same"])
         # The stored fork now states that it stacks its adapter, which its parent does not.
-        if rows := present[path].get("settings"):
+        if opened.is_first and (rows := present[path].get("settings")):
             present[path]["settings"] = [row for row in rows if row["name"] != "lora.stack"]
-    # The release counted a group of one as keeping its order.
-    summary = present["rescores/1/summary/"]
-    summary["changes"]["same"] += summary["unranked"]
+    if opened.is_first:  # It counted a group of one as keeping its order.
+        summary = present["rescores/1/summary/"]
+        summary["changes"]["same"] += summary["unranked"]
     assert_kept(opened.released, present, "GET ")
 
 
@@ -137,7 +143,8 @@ def test_the_export_loads_and_its_checkpoint_exports_the_same_again(opened, tmp_
     again = instance.post(f"checkpoints/{checkpoint}/exports/", format="merged")["id"]
     assert again != opened.export
     released = downloaded(opened.export)
-    assert [instance.get(f"exports/{each}/")["outdated"] for each in (opened.export, again)] == [True, False]
+    outdated = [instance.get(f"exports/{each}/")["outdated"] for each in (opened.export, again)]
+    assert outdated == [opened.is_first, False]
     assert downloaded(again) == pytest.approx(released, abs=1e-3)
     assert logprobs(instance.home.parent / "model", ids) != pytest.approx(released, abs=0.05)
 

@@ -101,6 +101,8 @@ def test_the_plan_covers_what_a_trained_encoder_keeps(tmp_path, family):
     before, after = (learner_needs(each, shape, cpu) for each in (text, trained))
     assert after["gradients"] - before["gradients"] == 4 * shape.towers.count
     assert after.keys() - before.keys() == {"image features", "vision encoder's activations"}
+    recomputed = learner_needs(trained.model_copy(update={"gradient_checkpointing": True}), shape, cpu)
+    assert recomputed["vision encoder's activations"] < after["vision encoder's activations"]
     assert "vision encoder" in server_needs(text, shape, cpu, Workload(image_tokens=9)).keys() - server_needs(
         text, shape, cpu
     )

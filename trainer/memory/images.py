@@ -17,7 +17,8 @@ def encoder_working(encoder: Encoder, image_tokens: int, size: int) -> int:
     return image_tokens * encoder.patches_per_token * per_patch
 
 
-def encoder_activations(encoder: Encoder, image_tokens: int, size: int) -> int:
+def encoder_activations(encoder: Encoder, image_tokens: int, size: int, recomputed: bool = False) -> int:
     """What a trained encoder keeps until the backward pass: its layers' values, and its projector's."""
-    projector = 4 * 4 * image_tokens * encoder.patches_per_token * encoder.width
-    return encoder.layers * encoder_working(encoder, image_tokens, size) + projector
+    inputs = 4 * image_tokens * encoder.patches_per_token * encoder.width
+    layer, projector = encoder_working(encoder, image_tokens, size), 4 * inputs
+    return projector + (layer + encoder.layers * inputs if recomputed else encoder.layers * layer)

@@ -163,6 +163,10 @@ class Plan:
         for model in KINDS.values():
             self._standing(model).update(deleted_at=now)
         sweeps = list(self._family.rows(SweepMember).values_list("sweep", flat=True))
+        staying = SweepMember.objects.exclude(pk__in=self._family.rows(SweepMember))
+        for key in self._family.rows(LaunchKey):  # A sweep's key lasts as long as any of its runs.
+            if heir := staying.filter(sweep__members__run=key.run_id).first():
+                LaunchKey.objects.filter(pk=key.pk).update(run=heir.run_id)
         for link in (Fork, LaunchKey, SweepMember):  # Other pages would follow these to a run that is hidden.
             self._family.rows(link).delete()
         Sweep.objects.filter(pk__in=sweeps, members=None).delete()

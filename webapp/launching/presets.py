@@ -36,7 +36,7 @@ _ALL = [
         "short-answers",
         "Short answers",
         "A label or a word, on a CPU",
-        "Replies of 8 tokens, as in the demo and the single-turn example. Longer answers are cut off.",
+        "Replies of 8 tokens, as in the tutorial and the single-turn example. Longer answers are cut off.",
         {"model": SUGGESTED_MODEL, "sampling": {"max_tokens": 8}, "eval": {"tasks": 64}},
     ),
     Preset(

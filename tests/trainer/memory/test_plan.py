@@ -1,5 +1,7 @@
 """Plans for the shapes of real models, on GPUs that are made up. Expected sizes are worked out by hand."""
 
+from pathlib import Path
+
 import pytest
 from transformers import AutoConfig
 
@@ -128,6 +130,14 @@ def test_the_learner_is_counted_by_what_the_run_keeps():
     assert thrifty["activations"] < full["activations"] / 8 and "bfloat16 copies" not in thrifty
     assert thrifty["optimizer"] == pytest.approx(full["optimizer"] / 4, rel=0.02)
     assert "activations" not in learner_needs(run(offload_activations=True), model, GPU)
+
+
+@pytest.mark.parametrize(("name", "card"), [("Llama-3.1-8B", 24), ("Qwen3-32B", 80)])
+def test_the_manual_quotes_the_plan(name, card):
+    configs = (run(changes, lora={}, engine={"kind": "torch"}) for changes in ({}, THRIFTY))
+    plain, thrifty = (plan_memory(each, real_shape(name), Device("cuda", card * GIB)) for each in configs)
+    row = f"| {card} GB | {plain.peak / GIB:.1f} GiB | {thrifty.peak / GIB:.1f} GiB, which fits |"
+    assert thrifty.fits and row in (Path(__file__).parents[3] / "docs/choosing-settings.md").read_text()
 
 
 def test_fsdp_shards_the_layers_and_keeps_the_embeddings_whole():

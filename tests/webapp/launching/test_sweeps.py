@@ -54,6 +54,19 @@ def test_each_combination_is_one_run_with_its_own_defaults(api, routing):
     ]
 
 
+def test_a_sweeps_key_lasts_until_its_last_run_is_deleted(api, routing):
+    def launch():
+        return api.post("sweeps/", body(routing, {"seed": [1, 2]}), headers={"Idempotency-Key": "once"}).json()
+
+    sweep = launch()
+    first, second = (run["id"] for run in sweep["runs"])
+    api.post(f"sweeps/{sweep['id']}/stop/")
+    api.post("records/delete/", {"runs": [first]})
+    assert [run["id"] for run in launch()["runs"]] == [second]
+    api.post("records/delete/", {"runs": [second]})
+    assert launch()["id"] != sweep["id"]
+
+
 def test_a_sweep_is_renamed_and_a_newer_name_is_not_overwritten_unseen(api, browser, routing):
     pk = api.create("sweeps/", **body(routing, {"seed": [1]}))["id"]
     page = f"/runs/sweeps/{pk}/rename/"
