@@ -41,8 +41,8 @@ class Decoder(Protocol):
 
     def has_room(self, running: list[Generation], request: Request) -> bool: ...
 
-    def defers(self, request: Request) -> bool:
-        """Whether other calls should go first for now."""
+    def lost_tokens(self, request: Request) -> int:
+        """How much of its history a full cache has dropped, which it would compute again at the others' expense."""
 
     def forward(self) -> tuple[Tensor, list[int]]:
         """Distinct hidden states, and the row among them of each generation in the order extended."""
@@ -57,8 +57,6 @@ class TreeDecoder:
         self._model, self._cache_tokens = model, cache_tokens
         self._cache = PrefixCache(cache_tokens)
         self._cached_version = model.version
-        self._allowance = 0
-        """How many dropped tokens may be computed again: one for each new token."""
         self._begin_pass()
 
     def _begin_pass(self) -> None:
@@ -71,7 +69,7 @@ class TreeDecoder:
 
     def extend(self, generation: Generation) -> None:
         if self._cached_version != self._model.version:
-            self._cached_version, self._allowance = self._model.version, 0
+            self._cached_version = self._model.version
             self._cache.forget()
         call, known = generation.call, len(generation.slots)
         unseen = call.output_ids[-1:] if known else call.ids
@@ -82,9 +80,8 @@ class TreeDecoder:
             slot, is_new = self._cache.take(slot, token)
             added.append(slot)
             fresh += is_new
-        lost = 0 if known else max(0, generation.request.seen_tokens - (len(unseen) - fresh))
-        self._cache.is_cramped |= lost > 0
-        self._allowance = min(max(0, self._allowance + fresh - 2 * lost), self._cache_tokens)
+        if not known and len(unseen) - fresh < generation.request.seen_tokens:
+            self._cache.is_cramped = True
         if not fresh and slot not in self._places:
             fresh = 1  # The cache has the last node's keys, but not the hidden state to sample from.
         if fresh and not known and self._model.is_recurrent:
@@ -112,11 +109,10 @@ class TreeDecoder:
         needed = len(request.prompt_ids) + request.sampling.max_tokens
         return promised + needed <= self._cache_tokens and len(self._tokens) - len(running) < PREFILL_TOKENS
 
-    def defers(self, request: Request) -> bool:
-        """Conversations that overflow the cache would push each other out, and compute their history in every turn."""
-        if not (self._cache.has_overflowed and request.seen_tokens > self._allowance):
-            return False
-        return not self._cache.holds(request.prompt_ids[: request.seen_tokens - self._allowance])
+    def lost_tokens(self, request: Request) -> int:
+        if not self._cache.has_overflowed:
+            return 0
+        return self._cache.missing(request.prompt_ids[: request.seen_tokens])
 
     def forward(self) -> tuple[Tensor, list[int]]:
         places, rows = np.unique([self._places[slot] for slot in self._last_slots], return_inverse=True)
@@ -154,8 +150,8 @@ class LongRopeDecoder:
     def has_room(self, running: list[Generation], request: Request) -> bool:
         return all(each.has_room(running, request) for each in self._decoders)
 
-    def defers(self, request: Request) -> bool:
-        return self._decoders[len(request.prompt_ids) > self._limit].defers(request)
+    def lost_tokens(self, request: Request) -> int:
+        return self._decoders[len(request.prompt_ids) > self._limit].lost_tokens(request)
 
     def forward(self) -> tuple[Tensor, list[int]]:
         order, self._order = self._order, []
@@ -189,8 +185,8 @@ class RowDecoder:
         requests = [request, *(generation.request for generation in running)]
         return sum(len(each.prompt_ids) + each.sampling.max_tokens for each in requests) <= self._cache_tokens
 
-    def defers(self, request: Request) -> bool:
-        return False
+    def lost_tokens(self, request: Request) -> int:
+        return 0
 
     def forward(self) -> tuple[Tensor, list[int]]:
         order, self._order = self._order, []

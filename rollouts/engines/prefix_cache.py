@@ -31,13 +31,13 @@ class PrefixCache:
         self.has_overflowed = False
         """It has dropped nodes of this version because it could grow no further."""
 
-    def holds(self, tokens: list[int]) -> bool:
+    def missing(self, tokens: list[int]) -> int:
         slot = ROOT
-        for token in tokens:
+        for at, token in enumerate(tokens):
             if (child := self._children.get((slot, token))) is None:
-                return False
+                return len(tokens) - at
             slot = child
-        return True
+        return 0
 
     def take(self, parent: int, token: int) -> tuple[int, bool]:
         """The slot of `token` after `parent`, and whether it has yet to be computed."""

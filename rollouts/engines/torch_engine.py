@@ -17,7 +17,7 @@ from rollouts.engines.decoders import Generation, decoder_for
 from rollouts.engines.draw import draw
 from rollouts.modeling.device import on_device
 from rollouts.modeling.language_model import LanguageModel
-from rollouts.modeling.limits import PACK_FROM_TOKENS
+from rollouts.modeling.limits import PACK_FROM_TOKENS, TOKENS_LIKE_A_PASS
 from rollouts.modeling.linear import PackedWeights
 from rollouts.modeling.vision import PromptImages
 from rollouts.types import Call
@@ -36,6 +36,7 @@ class TorchEngine:
         self._packed, self._packed_version = PackedWeights(), model.version
         self._waiting: deque[Generation] = deque()
         self._deferred: deque[Generation] = deque()
+        self._allowance, self._cache_tokens = 0, cache_tokens
         self._running: list[Generation] = []
         self._passes: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
@@ -86,6 +87,8 @@ class TorchEngine:
         with torch.inference_mode():
             self._retire([generation for generation in self._running if generation.delivery.cancelled()])
             self._schedule()
+            earned = max(len(self._running), TOKENS_LIKE_A_PASS[self._model.device.type])
+            self._allowance = min(self._allowance + earned, self._cache_tokens)
             ended = self._retire(self._sample() if self._running else [])
         self.busy_seconds += time.perf_counter() - began
         return ended
@@ -99,15 +102,19 @@ class TorchEngine:
             elif self._running and not self._decoder.has_room(self._running, queue[0].request):
                 break
             else:
+                self._allowance = max(0, self._allowance - self._decoder.lost_tokens(queue[0].request))
                 self._running.append(queue.popleft())
                 self._decoder.extend(self._running[-1])
 
     def _next_queue(self) -> deque[Generation]:
-        """A call that the decoder defers is passed over, unless there is nothing else to do."""
-        if self._deferred and not self._decoder.defers(self._deferred[0].request):
-            return self._deferred
-        while self._waiting and self._decoder.defers(self._waiting[0].request):
+        """Conversations that overflow the cache would push each other out, and compute their history in every turn.
+
+        So those that lost theirs wait in line, and take as long to compute it again as the others take to decode.
+        """
+        while self._waiting and self._decoder.lost_tokens(self._waiting[0].request):
             self._deferred.append(self._waiting.popleft())
+        if self._deferred and self._decoder.lost_tokens(self._deferred[0].request) <= self._allowance:
+            return self._deferred
         return self._waiting if self._waiting or self._running else self._deferred
 
     def _sample(self) -> list[Generation]:

@@ -46,7 +46,10 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         context.save_for_backward(queries, keys, values, mask)
-        keys, values = keys.contiguous(), values.contiguous()  # Not kept: other tiles keep what they are part of.
+        keys, values = (
+            keys.contiguous(),
+            values.contiguous(),
+        )  # Not kept: other tiles keep what they are part of.
         outputs = queries.new_empty(*queries.shape[:-1], values.shape[-1])
         for head, some, weights in _blocks(queries, keys, mask):
             outputs[head, :, some] = product(weights, values[head].T)

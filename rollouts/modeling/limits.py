@@ -9,6 +9,8 @@ WIDENED_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**26}
 PREFILL_TOKENS = 2048
 """A pass admits no further call once it has this many prompt tokens, which bounds its memory and its time."""
+TOKENS_LIKE_A_PASS = {"cpu": 48, "cuda": 512}
+"""About as many of a prompt's tokens as take the time of the smallest decoding pass."""
 PACK_FROM_TOKENS = 16
 """Shorter calls would not repay the packing of each version's weights."""
 INITIAL_SLOTS = 1024

@@ -273,7 +273,9 @@ def populate_what_0_2_added(instance, labelled, config):
     )
     taught = config | {"steps": 1, "lora": {"rank": 2}, "loss": {"name": "sft"}}
     del taught["group_size"]
-    sweep = instance.post("sweeps/", name="Seeds", environment=environment, config=taught, grid={"seed": [1, 2]})
+    sweep = instance.post(
+        "sweeps/", name="Seeds", environment=environment, config=taught, grid={"seed": [1, 2]}
+    )
     for run in sweep["runs"]:
         instance.wait_for(run["id"], "succeeded", seconds=300)
     instance.post(f"runs/{run['id']}/resume/", config={"steps": 2})

@@ -40,7 +40,12 @@ def opened(request, tmp_path_factory):
             # The release's receiver had another port.
             instance.api.patch(f"webhooks/{facts['webhook']['id']}/", json={"url": receiver.url})
             yield SimpleNamespace(
-                instance=instance, receiver=receiver, released=released, present=present, is_first=release == FIRST, **facts
+                instance=instance,
+                receiver=receiver,
+                released=released,
+                present=present,
+                is_first=release == FIRST,
+                **facts,
             )
         finally:
             instance.discard()

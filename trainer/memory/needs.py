@@ -205,7 +205,9 @@ def _images(config: RunConfig, step: Pass, work: Workload, *, learns: bool) -> t
     if learns and config.train_vision_encoder:
         of_a_group = _tokens(model, 1, config.group_size, step.prompt, step.depth)
         prompts = min(config.groups_per_step, -(-step.tokens // of_a_group))
-        held["vision encoder's activations"] = encoder_activations(model.encoder, prompts * shown, step.size, config.gradient_checkpointing)
+        held["vision encoder's activations"] = encoder_activations(
+            model.encoder, prompts * shown, step.size, config.gradient_checkpointing
+        )
     return held, encoder_working(model.encoder, shown, step.size)
 
 

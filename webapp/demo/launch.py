@@ -23,7 +23,8 @@ def ensure_demo(user: User) -> Run:
     if run and run.status != Status.FAILED:
         return run
     environment = run.first.revision.environment if run else _environment(user)
-    return launch_training(name=RUN_NAME, mix=[MixEntry(environment)], config=recipe.CONFIG, user=user)
+    config = run.config if run else recipe.CONFIG  # An earlier release's environment needs its own settings.
+    return launch_training(name=RUN_NAME, mix=[MixEntry(environment)], config=config, user=user)
 
 
 def _environment(user: User) -> Environment:

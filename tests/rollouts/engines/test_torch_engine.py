@@ -118,6 +118,18 @@ async def test_conversations_that_overflow_the_cache_take_turns_in_it(family, tm
     assert distinct > 3 * 1024 and sum(counts) < 4 * distinct  # In order of arrival, it is ten times as many.
 
 
+async def test_a_call_that_lost_its_history_does_not_wait_for_a_busy_engine_to_fall_idle(tiny_model):
+    engine, _ = engine_of(tiny_model, cache_tokens=1024)
+    for first in range(10, 14):
+        await engine.generate(request([first] * 400, max_tokens=1))
+    lost = replace(request([10] * 400, max_tokens=1), seen_tokens=400)
+    assert engine._decoder.lost_tokens(lost) == 400
+    busy = asyncio.create_task(engine.generate(request([5], max_tokens=300)))
+    await engine.generate(lost)
+    assert not busy.done()
+    busy.cancel()
+
+
 async def test_finished_conversations_do_not_grow_the_cache(tiny_model, monkeypatch):
     monkeypatch.setattr("rollouts.engines.prefix_cache.INITIAL_SLOTS", 32)
     engine, _ = engine_of(tiny_model)

@@ -56,7 +56,9 @@ def test_each_combination_is_one_run_with_its_own_defaults(api, routing):
 
 def test_a_sweeps_key_lasts_until_its_last_run_is_deleted(api, routing):
     def launch():
-        return api.post("sweeps/", body(routing, {"seed": [1, 2]}), headers={"Idempotency-Key": "once"}).json()
+        return api.post(
+            "sweeps/", body(routing, {"seed": [1, 2]}), headers={"Idempotency-Key": "once"}
+        ).json()
 
     sweep = launch()
     first, second = (run["id"] for run in sweep["runs"])
