@@ -1,5 +1,7 @@
 """The preflight, the memory plan, the choice of an engine and exports, for a run with images."""
 
+import dataclasses
+
 import peft
 import pytest
 import torch
@@ -101,8 +103,12 @@ def test_the_plan_covers_what_a_trained_encoder_keeps(tmp_path, family):
     before, after = (learner_needs(each, shape, cpu) for each in (text, trained))
     assert after["gradients"] - before["gradients"] == 4 * shape.towers.count
     assert after.keys() - before.keys() == {"image features", "vision encoder's activations"}
-    recomputed = learner_needs(trained.model_copy(update={"gradient_checkpointing": True}), shape, cpu)
-    assert recomputed["vision encoder's activations"] < after["vision encoder's activations"]
+    deep = dataclasses.replace(shape, encoder=dataclasses.replace(shape.encoder, layers=24))
+    whole, recomputed = (
+        learner_needs(each, deep, cpu)["vision encoder's activations"]
+        for each in (trained, trained.model_copy(update={"gradient_checkpointing": True}))
+    )
+    assert recomputed < whole / 4
     assert "vision encoder" in server_needs(text, shape, cpu, Workload(image_tokens=9)).keys() - server_needs(
         text, shape, cpu
     )

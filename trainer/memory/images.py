@@ -21,4 +21,4 @@ def encoder_activations(encoder: Encoder, image_tokens: int, size: int, recomput
     """What a trained encoder keeps until the backward pass: its layers' values, and its projector's."""
     inputs = 4 * image_tokens * encoder.patches_per_token * encoder.width
     layer, projector = encoder_working(encoder, image_tokens, size), 4 * inputs
-    return projector + (layer + encoder.layers * inputs if recomputed else encoder.layers * layer)
+    return projector + layer + (encoder.layers - 1) * (inputs if recomputed else layer)

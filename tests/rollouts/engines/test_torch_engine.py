@@ -120,9 +120,11 @@ async def test_conversations_that_overflow_the_cache_take_turns_in_it(family, tm
 
 async def test_a_call_that_lost_its_history_does_not_wait_for_a_busy_engine_to_fall_idle(tiny_model):
     engine, _ = engine_of(tiny_model, cache_tokens=1024)
-    for first in range(10, 14):
-        await engine.generate(request([first] * 400, max_tokens=1))
-    lost = replace(request([10] * 400, max_tokens=1), seen_tokens=400)
+    lost, *others = (
+        replace(request([first] * 400, max_tokens=1), seen_tokens=400) for first in range(10, 14)
+    )
+    for each in (lost, *others):
+        await engine.generate(each)
     assert engine._decoder.lost_tokens(lost) == 400
     busy = asyncio.create_task(engine.generate(request([5], max_tokens=300)))
     await engine.generate(lost)

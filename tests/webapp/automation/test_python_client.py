@@ -64,14 +64,14 @@ def test_a_launch_uploads_once_and_its_mistakes_name_their_field(remote, api):
     assert [each.id for each in remote.runs(page_size=1)] == [scoring.id, first.id]
 
 
-def test_a_run_is_controlled_read_and_exported(
-    remote, run, checkpoint, store_group, tmp_path, capsys, caplog
-):
+def test_a_run_is_controlled_read_and_exported(remote, run, checkpoint, store_group, tmp_path, capsys):
     store_group([0.0, 1.0], step=1)
     store_group([0.5], step=2)
     found = remote.run(run.pk)
     assert [each["reward"] for each in found.rollouts(step=1)] == [0.0, 1.0]
-    assert len(found.rollouts(limit=2, stepp=2)) == 2 and "stepp" in caplog.text
+    assert len(found.rollouts(limit=2)) == 2
+    with pytest.raises(coppice.CoppiceError, match="no filter named 'stepp'"):
+        found.rollouts(stepp=2)
 
     found.pause()
     found.wait()

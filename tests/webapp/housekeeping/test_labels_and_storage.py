@@ -177,8 +177,6 @@ def test_the_commands_and_the_client(coppice, server, bearer, routing):  # noqa:
             remote.runs(stauts="failed", tag="junk", étiquette="junk")
         with pytest.raises(client.CoppiceError, match="no filter named 'rnu'"):
             remote.results("exports/", rnu=fork.pk)
-        with pytest.raises(client.CoppiceError, match="no filter named 'setp'"):
-            remote.run(fork.pk).rollouts(setp=1)
         assert remote.delete("run", remote.runs(tag="none"))["records"] == []
         assert remote.delete("export", remote.results("exports/", run=fork.pk))["size_bytes"] == 50
     assert Export.objects.count() == 1
