@@ -30,13 +30,14 @@ class TorchEngine:
     def __init__(
         self, model: LanguageModel, *, max_batch: int, cache_tokens: int, context_length: int | None = None
     ) -> None:
-        self._model, self._max_batch = model, max_batch
+        self._model, self._max_batch, self._cache_tokens = model, max_batch, cache_tokens
         self.context_length = min(context_length or model.context_length, model.context_length)
         self._decoder = decoder_for(model, cache_tokens)
         self._packed, self._packed_version = PackedWeights(), model.version
         self._waiting: deque[Generation] = deque()
         self._deferred: deque[Generation] = deque()
-        self._allowance, self._cache_tokens = 0, cache_tokens
+        self._allowance = 0
+        """How many lost tokens deferred calls may compute again. Each pass adds to it."""
         self._running: list[Generation] = []
         self._passes: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
@@ -59,9 +60,8 @@ class TorchEngine:
         await asyncio.sleep(GATHER_SECONDS)
         try:
             while self._waiting or self._running or self._deferred:
-                if not (
-                    self._waiting or self._running
-                ):  # The next turns of those that have just ended go first.
+                # The next turns of those that have just ended go before a deferred call.
+                if not (self._waiting or self._running):
                     await asyncio.sleep(GATHER_SECONDS)
                 _deliver(await on_device(self._turn, asyncio.get_running_loop(), time.perf_counter()))
         except Exception as error:

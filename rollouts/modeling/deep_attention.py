@@ -46,10 +46,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         context.save_for_backward(queries, keys, values, mask)
-        keys, values = (
-            keys.contiguous(),
-            values.contiguous(),
-        )  # Not kept: other tiles keep what they are part of.
+        # These copies are not saved: the views are of a tensor that other tiles keep anyway.
+        keys, values = keys.contiguous(), values.contiguous()
         outputs = queries.new_empty(*queries.shape[:-1], values.shape[-1])
         for head, some, weights in _blocks(queries, keys, mask):
             outputs[head, :, some] = product(weights, values[head].T)

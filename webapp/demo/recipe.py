@@ -49,9 +49,8 @@ CONFIG = {
     "group_size": 8,
     "sampling": {"max_tokens": 6, "temperature": 0.7},  # At 1, nine replies in ten name no topic.
     "advantage": {"scale": "batch"},  # Scaled by group, the small penalty would weigh as much as the reward.
-    "optimizer": {
-        "learning_rate": 1e-5
-    },  # Any faster, and the first topics to be rewarded crowd out the rest.
+    # At twice the rate, the first topics to be rewarded can crowd out the rest.
+    "optimizer": {"learning_rate": 1e-5},
     "eval": {"every": 5},
     "checkpoints": {"every": None},  # One at the end is enough.
 }
