@@ -33,3 +33,25 @@ def test_a_hackable_reward_is_found_and_mended_by_keyboard(page, instance):
 
     page.get_by_role("button", name="Add a reward").click()
     expect(editors).to_have_count(2)
+
+
+def test_an_edit_that_is_tried_during_a_trial_is_tried_after_it(page, instance):
+    rewards = [{"kind": "exact_match", "column": "topic"}]
+    environment = instance.create_environment(
+        "busy bench", dataset=instance.upload(data.held_out_rows()), prompt=recipe.SPEC["prompt"], rewards=rewards
+    )
+    page.goto(f"/environments/{environment}/bench/")
+    polls, tries = [], []
+    page.route("**/reward-trials/*/", lambda route: polls.append(route), times=1)
+    page.on("request", lambda request: request.url.endswith("/try/") and tries.append(request))
+    page.get_by_label("Also probe").uncheck()
+    answer = page.get_by_role("textbox", name="Answer")
+    answer.fill("wrong")
+    with page.expect_request("**/reward-trials/*/"):
+        answer.press("Control+Enter")
+    answer.fill(data.held_out_rows()[0]["topic"])
+    answer.press("Control+Enter")
+    answer.press("Control+Enter")
+    polls[0].continue_()
+    expect(page.locator("#bench-status")).to_have_text("Done. Reward 1.000", timeout=90_000)
+    assert len(tries) == 2

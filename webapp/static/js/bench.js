@@ -6,17 +6,26 @@ const form = document.getElementById("bench");
 const tryButton = document.getElementById("try");
 const picker = form.querySelector(".task-picker");
 const panel = () => document.getElementById("trial");
+const contents = () => String(new URLSearchParams(new FormData(form)));
 let misses = 0;
+let tried;
+let triesAgain = false;
 
 function finish() {
   tryButton.ariaDisabled = false;
+  if (triesAgain) return tryButton.click();
   const outcomes = [...panel().querySelectorAll("[data-outcome]")].map((each) => each.textContent);
   setText("bench-status", ["Done", ...outcomes].join(". "));
   if (!document.activeElement.closest(".code-editor")) panel().firstElementChild?.scrollIntoView({ block: "nearest", behavior: "smooth" });
 }
 
 tryButton?.addEventListener("htmx:confirm", (event) => {
-  if (tryButton.ariaDisabled === "true") return event.preventDefault();
+  if (tryButton.ariaDisabled === "true") {
+    // Results show before a trial has ended. Were this try dropped, they would pass for those of the edited rewards.
+    triesAgain = contents() !== tried;
+    return event.preventDefault();
+  }
+  [tried, triesAgain] = [contents(), false];
   // Not `disabled`, which would take the keyboard's focus away.
   tryButton.ariaDisabled = true;
   setText("bench-status", "Trying the rewards.");
