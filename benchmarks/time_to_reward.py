@@ -17,6 +17,13 @@ from benchmarks.speed.sides import Sides
 from benchmarks.speed.work import Work
 
 EVALUATION_STEPS = 5
+# The demo's prompt and temperature. With the recipe's own, either trainer often settles on answering in a sentence.
+PROMPT = {
+    "system": "You are a classifier. You reply with exactly one word: "
+    '"delivery", "exchange", "refund" or "pin".',
+    "user": '"{{ text }}"\nOne word:',
+}
+SAMPLING = {"temperature": 0.7, "max_tokens": 8}
 Reached = tuple[float, list[float]]
 """The seconds, which are infinite if it never got there, and the held-out rewards so far."""
 
@@ -47,8 +54,11 @@ def main(
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     trl_environment: Annotated[Path, typer.Option(help="TRL's virtual environment.")] = Path(".venv-trl"),
 ) -> None:
-    work = replace(Work.load("routing", tasks), held_out=Work.load("routing", held_out).rows)
-    work = work.with_its_own_topics().configured(eval={"every": EVALUATION_STEPS})
+    """The files are of the first set of intents, from `benchmarks.routing_data`."""
+    work = Work.load("routing", tasks).configured(sampling=SAMPLING, eval={"every": EVALUATION_STEPS})
+    work = replace(
+        work, environment=work.environment | {"prompt": PROMPT}, held_out=Work.load("routing", held_out).rows
+    )
     print(f"| Trainer | Seed | Seconds to {GOAL} | Held-out rewards |\n|---|---|---|---|")
     medians = []
     with (
@@ -60,11 +70,11 @@ def main(
             for seed in range(seeds):
                 seconds, curve = train(sides, work.configured(seed=seed))
                 times.append(seconds)
-                print(
-                    f"| {name} | {seed} | {seconds:.0f} | {', '.join(f'{x:.2f}' for x in curve)} |",
-                    flush=True,
-                )
+                reached = f"{seconds:.0f}" if math.isfinite(seconds) else "Not reached"
+                print(f"| {name} | {seed} | {reached} | {', '.join(f'{x:.2f}' for x in curve)} |", flush=True)
             medians.append(median(times))
+    if not math.isfinite(sum(medians)):
+        raise SystemExit(f"There is no ratio, since a trainer did not reach {GOAL} at the median.")
     print(f"\nAt the median, Coppice gets there {medians[1] / medians[0]:.1f} times as soon.")
 
 

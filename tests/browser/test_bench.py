@@ -38,7 +38,10 @@ def test_a_hackable_reward_is_found_and_mended_by_keyboard(page, instance):
 def test_an_edit_that_is_tried_during_a_trial_is_tried_after_it(page, instance):
     rewards = [{"kind": "exact_match", "column": "topic"}]
     environment = instance.create_environment(
-        "busy bench", dataset=instance.upload(data.held_out_rows()), prompt=recipe.SPEC["prompt"], rewards=rewards
+        "busy bench",
+        dataset=instance.upload(data.held_out_rows()),
+        prompt=recipe.SPEC["prompt"],
+        rewards=rewards,
     )
     page.goto(f"/environments/{environment}/bench/")
     polls, tries = [], []

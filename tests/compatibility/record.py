@@ -1,6 +1,5 @@
 """Records this checkout as a release: `python -m tests.compatibility.record`. See docs/releasing.md."""
 
-import base64
 import gzip
 import io
 import json
@@ -13,7 +12,6 @@ import zipfile
 from pathlib import Path
 
 import django
-from PIL import Image
 
 from tests.compatibility import stored
 from tests.compatibility.stored import MADE_IN
@@ -21,6 +19,7 @@ from tests.support.instance import ENDED, ROWS, VOWELS, Instance
 from tests.support.models import save_tiny_model
 from tests.support.receiver import receiving
 from tests.support.waiting import wait_until
+from tests.webapp.images.support import picture
 
 ROOT = Path.cwd()
 SECRET = "not-a-real-key"
@@ -199,18 +198,15 @@ def populate(instance, receiver):
     project = instance.post("projects/", name="Second project")["id"]
     instance.post(f"projects/{project}/members/", username=VIEWER["username"], role="viewer")
 
+    populate_what_0_2_added(instance, lora, small)
+
     def delivered():
         deliveries = instance.results("webhook-deliveries/")
         ended = [each for each in deliveries if each["payload"]["type"] == "run.succeeded"]
-        return len(ended) == 3 and all(each["status"] != "pending" for each in deliveries)
+        # Two runs and an evaluation, and the sweep's two, of which one ended twice.
+        return len(ended) == 6 and all(each["status"] != "pending" for each in deliveries)
 
     wait_until(delivered, 60, lambda: instance.results("webhook-deliveries/"))
-    populate_what_0_2_added(instance, lora, small)
-    wait_until(
-        lambda: all(each["status"] != "pending" for each in instance.results("webhook-deliveries/")),
-        60,
-        lambda: instance.results("webhook-deliveries/"),
-    )
     rollout = instance.results(f"runs/{lora}/rollouts/")[-1]
     facts = {
         "token": instance.token,
@@ -257,11 +253,9 @@ def populate_what_0_2_added(instance, labelled, config):
     labels = {"tags": ["best"], "notes": "Keep it."}
     instance.api.patch(f"runs/{labelled}/", json=labels).raise_for_status()
 
-    picture, archive = io.BytesIO(), io.BytesIO()
-    Image.new("RGB", (8, 8), "red").save(picture, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
-    instance.upload([{"image": url, "colour": "red"}], "Pictures")
+    instance.upload([{"image": picture(1).url, "colour": "blue"}], "Pictures")
 
+    archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as files:
         files.writestr("scoring.py", VOWELS)
     uploaded = instance.api.post("file-archives/", files={"file": ("project.zip", archive.getvalue())})
