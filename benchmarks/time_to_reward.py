@@ -24,6 +24,8 @@ PROMPT = {
     "user": '"{{ text }}"\nOne word:',
 }
 SAMPLING = {"temperature": 0.7, "max_tokens": 8}
+# Continuous batching is about as fast, but with it TRL settled on sentences in all four runs that were tried.
+TRL = replace(FASTEST_TRL["routing"], generation="plain")
 Reached = tuple[float, list[float]]
 """The seconds, which are infinite if it never got there, and the held-out rewards so far."""
 
@@ -38,7 +40,7 @@ def by_coppice(sides: Sides, work: Work) -> Reached:
 
 
 def by_trl(sides: Sides, work: Work) -> Reached:
-    program, curve = sides.trl_program(work, FASTEST_TRL["routing"]), []
+    program, curve = sides.trl_program(work, TRL), []
     with program as (_, steps):
         began = time.monotonic()
         for _, step in zip(range(work.config["steps"]), steps, strict=False):
@@ -52,6 +54,7 @@ def main(
     tasks: Path,
     held_out: Path,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
+    coppice: Annotated[bool, typer.Option(help="Without it, only TRL is timed.")] = True,
     trl_environment: Annotated[Path, typer.Option(help="TRL's virtual environment.")] = Path(".venv-trl"),
 ) -> None:
     """The files are of the first set of intents, from `benchmarks.routing_data`."""
@@ -65,7 +68,7 @@ def main(
         tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as folder,
         closing(Sides(Path(folder), trl_environment)) as sides,
     ):
-        for name, train in (("Coppice", by_coppice), ("TRL", by_trl)):
+        for name, train in [("Coppice", by_coppice)] * coppice + [("TRL", by_trl)]:
             times = []
             for seed in range(seeds):
                 seconds, curve = train(sides, work.configured(seed=seed))
@@ -73,9 +76,8 @@ def main(
                 reached = f"{seconds:.0f}" if math.isfinite(seconds) else "Not reached"
                 print(f"| {name} | {seed} | {reached} | {', '.join(f'{x:.2f}' for x in curve)} |", flush=True)
             medians.append(median(times))
-    if not math.isfinite(sum(medians)):
-        raise SystemExit(f"There is no ratio, since a trainer did not reach {GOAL} at the median.")
-    print(f"\nAt the median, Coppice gets there {medians[1] / medians[0]:.1f} times as soon.")
+    if coppice and math.isfinite(sum(medians)):
+        print(f"\nAt the median, Coppice gets there {medians[1] / medians[0]:.1f} times as soon.")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ STEPS = {
 FASTEST_TRL = {
     "routing": TrlSettings(16, "continuous", 4096),
     "reasoning": TrlSettings(8, "plain", 10_240),
-    "agent": TrlSettings(4, "continuous", 24_576),
+    "agent": TrlSettings(2, "continuous", 24_576),
     "long": TrlSettings(1, "continuous", 16_384),
 }
 CHECKPOINT_STEPS = 10

@@ -18,7 +18,7 @@ RELEASES = Path(__file__).parent / "releases"
 MADE_IN = Path("/tmp/coppice-release")
 """Holds `home`, `model` and `run-file` while an instance is made. Runs and adapters name it."""
 NOT_KEPT = re.compile(
-    r"home/(postgres|broker|logs|services\.json|.*url|secrets/(postgres|broker))|.*\.(lock|out)"
+    r"home/(postgres|broker|logs|services\.json|.*url|python|secrets/(postgres|broker))|.*\.(lock|out)"
 )
 # Only psql reads the first, and only Postgres 17 and newer know the second.
 NOT_PORTABLE = re.compile(r"^(\\(un)?restrict \w+|SET transaction_timeout = 0;)\n", re.M)
