@@ -190,7 +190,9 @@ def correct(window: rules.Window, doubts: Sequence[str]) -> Answer:
         return Answer("warning", "Needs a look", _sentences(doubts), facts)
     if len(window.steps) < rules.FEWEST_STEPS:
         return Answer("neutral", "Nothing amiss so far", "Most checks need five steps.", facts)
-    return Answer("good", "Nothing amiss", "No check of logprobs, rollouts or rewards has a finding.", facts)
+    return Answer(
+        "good", "Nothing amiss", "No check of logprobs, rollouts or rewards has an open finding.", facts
+    )
 
 
 def _correct_supervised(window: rules.Window, doubts: Sequence[str]) -> Answer:
