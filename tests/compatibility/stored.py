@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import tarfile
+from hashlib import sha256
 from pathlib import Path
 
 import httpx
@@ -58,7 +59,7 @@ def save(instance, release):
 
 
 def restore(release, folder):
-    """Nothing changes but the name of the folder, where the database and JSON files have it."""
+    """Nothing changes but the name of the folder, where the database and JSON files have it, and their checksums."""
 
     def moved(text):
         return text.replace(str(MADE_IN), str(folder))
@@ -66,7 +67,11 @@ def restore(release, folder):
     with tarfile.open(release / "files.tar.gz") as archive:
         archive.extractall(folder, filter="data")
     for path in folder.rglob("*.json"):
-        path.write_bytes(moved(path.read_bytes().decode()).encode())
+        before = path.read_bytes()
+        path.write_bytes(after := moved(before.decode()).encode())
+        # The release's own lines stay for every other file, so that they are still checked.
+        if (sums := path.with_name("SHA256SUMS")).exists():
+            sums.write_text(sums.read_text().replace(sha256(before).hexdigest(), sha256(after).hexdigest()))
     with running_services(folder / "home") as services, psycopg.connect(services.database_url) as database:
         database.execute(moved(read(release / "database.sql.gz")))
 
