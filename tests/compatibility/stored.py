@@ -66,14 +66,17 @@ def restore(release, folder):
 
     with tarfile.open(release / "files.tar.gz") as archive:
         archive.extractall(folder, filter="data")
-    for path in folder.rglob("*.json"):
-        before = path.read_bytes()
-        path.write_bytes(after := moved(before.decode()).encode())
-        # The release's own lines stay for every other file, so that they are still checked.
-        if (sums := path.with_name("SHA256SUMS")).exists():
-            sums.write_text(sums.read_text().replace(sha256(before).hexdigest(), sha256(after).hexdigest()))
+    _replace([*folder.rglob("*.json"), *folder.rglob("SHA256SUMS")], str(MADE_IN), str(folder))
     with running_services(folder / "home") as services, psycopg.connect(services.database_url) as database:
         database.execute(moved(read(release / "database.sql.gz")))
+
+
+def _replace(files, old, new):
+    """A changed file's checksum changes wherever it is noted: beside it, and in the manifests of its forks."""
+    for path in files:
+        if old.encode() in (before := path.read_bytes()):
+            path.write_bytes(after := before.replace(old.encode(), new.encode()))
+            _replace(files, sha256(before).hexdigest(), sha256(after).hexdigest())
 
 
 def answer(instance, path):
