@@ -101,8 +101,7 @@ class WeightSync:
             return Weights(self.version, name, folder, True, canary)
         from trainer.sampling.weight_sync import as_checkpoint
 
-        trained = {key: each.detach() for key, each in self.module.named_parameters()}
-        tensors = as_checkpoint(self.module, trained, dtype, is_sent=True)
+        tensors = as_checkpoint(self.module, self.module.state_dict(), dtype, is_sent=True)
         checksum = sum(map(checksum_of, tensors.values()))
         if in_memory:
             return Weights(self.version, name, None, False, canary, checksum, tensors)

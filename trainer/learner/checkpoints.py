@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rollouts.errors import CoppiceError
-from trainer.learner.distributed.sharding import is_sharded
 from trainer.learner.models import Models
 from trainer.learner.optimizer import OptimizerState
 from trainer.store.integrity import write_checksums
@@ -18,21 +17,17 @@ from trainer.store.manifest import OPTIMIZER_FILE, Manifest, write_manifest
 
 
 def write(
-    models: Models, trained: Mapping[str, Tensor], optimizer: OptimizerState, manifest: Manifest, folder: Path
+    models: Models, weights: Mapping[str, Tensor], optimizer: OptimizerState, manifest: Manifest, folder: Path
 ) -> None:
     """Writes beside `folder`, without waiting for the disk. Only this needs the weights to stay as they are.
 
-    `trained` holds the trainable parameters whole, which the policy's own may not be.
+    `weights` are the adapter's parameters or else the policy's `state_dict`: whole, which its own may not be.
     """
     with _partial(folder) as partial:
         if models.adapter:
-            save_adapter(models, trained, partial)
+            save_adapter(models, weights, partial)
         else:
-            module = models.policy.module
-            state = module.state_dict()
-            # The rest are left as they are, so that transformers still sees which of them are tied.
-            gathered = {name: trained[name] for name, each in state.items() if is_sharded(each)}
-            module.save_pretrained(partial, state_dict=state | gathered)
+            models.policy.module.save_pretrained(partial, state_dict=dict(weights))
         models.tokenizer.save_pretrained(partial)
         if models.policy.vision:
             models.policy.vision.processor.copy_files(partial)

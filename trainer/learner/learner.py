@@ -103,12 +103,17 @@ class Learner:
         """The trainable parameters by name. Unless they are sharded these are no copies: an update changes them."""
         return await self._read(self._worker.whole_weights)
 
+    async def whole_state(self) -> dict[str, Tensor]:
+        """As `whole_weights`, of all that the policy's `state_dict` holds. Nothing else may ask the module for that."""
+        return await self._read(self._worker.whole_state)
+
     async def save_adapter(self, folder: Path) -> None:
         await asyncio.to_thread(checkpoints.save_adapter, self.models, await self.whole_weights(), folder)
 
     async def write_checkpoint(self, manifest: Manifest, folder: Path) -> None:
         """Once this returns the weights may change, and `checkpoints.commit_folder` completes it."""
-        weights, state = await self.whole_weights(), await self._read(self._worker.whole_optimizer_state)
+        weights = await (self.whole_weights() if self.models.adapter else self.whole_state())
+        state = await self._read(self._worker.whole_optimizer_state)
         with awaiting("the writing of a checkpoint"):
             await asyncio.to_thread(checkpoints.write, self.models, weights, state, manifest, folder)
 

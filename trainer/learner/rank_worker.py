@@ -149,6 +149,12 @@ class RankWorker:
     async def whole_weights(self) -> dict[str, Tensor]:
         return await self._whole({name: each.detach() for name, each in self.parameters.items()})
 
+    async def whole_state(self) -> dict[str, Tensor]:
+        """Never beside a pass: FSDP answers `state_dict` by freeing the layer that is being computed."""
+        state: dict[str, Tensor] = self.models.policy.module.state_dict()
+        # The rest are left as they are, so that transformers still sees which of them are tied.
+        return state | await self._whole({name: each for name, each in state.items() if is_sharded(each)})
+
     async def whole_optimizer_state(self) -> OptimizerState:
         return {name: await self._whole(state) for name, state in state_by_name(self.optimizer).items()}
 

@@ -26,13 +26,13 @@ def live_versions(config: RunConfig) -> int:
 
 
 def as_checkpoint(
-    module: Any, parameters: dict[str, torch.Tensor], dtype: torch.dtype, *, is_sent: bool
+    module: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, *, is_sent: bool
 ) -> dict[str, torch.Tensor]:
     """Named and split as in a checkpoint. What is sent must outlast the next update, in case its server restarts."""
-    device, saved = None if is_sent else "cpu", module.state_dict().keys()
-    cast = {name: each.to(device, dtype, copy=is_sent) for name, each in parameters.items()}
+    device = None if is_sent else "cpu"
+    cast = {name: state[name].to(device, dtype, copy=is_sent) for name, _ in module.named_parameters()}
     # A checkpoint also has some buffers, such as Gemma 4's scales.
-    cast |= {name: each.to(device) for name, each in module.named_buffers() if name in saved}
+    cast |= {name: state[name].to(device) for name, _ in module.named_buffers() if name in state}
     return {name: each.contiguous() for name, each in revert_weight_conversion(module, cast).items()}
 
 
@@ -56,9 +56,9 @@ class WeightSync:
         canary = await self._learner.canary()
         weights = Weights(version, name, None, bool(self._config.lora), canary, rounding=self._rounding)
         if not weights.is_adapter:
-            module, trained = self._learner.models.policy.module, await self._learner.whole_weights()
+            module, state = self._learner.models.policy.module, await self._learner.whole_state()
             is_sent = self._config.engine.vllm.weight_transfer == "nccl"
-            tensors = await asyncio.to_thread(as_checkpoint, module, trained, self._dtype, is_sent=is_sent)
+            tensors = await asyncio.to_thread(as_checkpoint, module, state, self._dtype, is_sent=is_sent)
             checksum = await asyncio.to_thread(lambda: sum(map(checksum_of, tensors.values())))
             weights = replace(weights, tensors=tensors, checksum=checksum)
         if self._config.engine.vllm.weight_transfer == "folder":

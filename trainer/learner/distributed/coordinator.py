@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import traceback
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -94,6 +95,8 @@ class Coordinator:
         if error := task.exception():
             if not isinstance(error, CoppiceError):
                 await asyncio.wait([self._failure], timeout=CAUSE_SECONDS)
+                if not self._failure.done():  # Whoever watches hears first, and only of its text.
+                    traceback.print_exception(error)
             cause = self._rendezvous.conclude(error)
             await asyncio.wait([self._failure], timeout=CAUSE_SECONDS)
             raise cause from error

@@ -141,6 +141,18 @@ async def test_running_out_of_memory_under_fsdp_says_what_to_change(tiny_model, 
 
 
 @pytest.mark.full
+async def test_the_leaders_own_traceback_is_in_its_log(tiny_model, capsys):
+    def faulty_layer(*_):
+        raise ValueError("A bug.")
+
+    async with together(configured(tiny_model, DDP)) as learner:
+        learner.models.policy.layers[1].register_forward_pre_hook(faulty_layer)
+        with pytest.raises(CoppiceError, match="ValueError: A bug"):
+            await asyncio.wait_for(learner.compute_gradients(random_samples(0)), WAIT_SECONDS)
+    assert "in faulty_layer" in capsys.readouterr().err
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("spread", [DDP, FSDP], ids=["ddp", "fsdp"])
 async def test_a_gradient_that_is_not_finite_on_one_rank_changes_no_weight(tiny_model, tmp_path, spread):
     async with together(configured(tiny_model, spread)) as learner:

@@ -33,6 +33,7 @@ from tests.support.ranks import (
 )
 from tests.support.training import series, train
 from tests.trainer.learner.test_invariant import plain
+from trainer.sampling.weight_sync import WeightSync
 
 KILLED = r"Learner process 1 was killed \(SIGKILL\)"
 
@@ -111,6 +112,42 @@ async def test_fsdp_gives_the_gradients_of_one_and_resumes_on_one(tiny_model, tm
         async with alone(config, folder) as resumed:
             assert resumed.models.policy.version == 4
             await assert_same_step(two, resumed, random_samples(5))
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param(LORA_WITH_KL, marks=pytest.mark.full)])
+async def test_fsdp_hands_over_and_saves_in_the_middle_of_a_layer(
+    settings, tiny_model, tmp_path, monkeypatch
+):
+    config, samples = configured(tiny_model, FSDP, **settings), random_samples(1)
+    async with alone(config) as one, together(config) as two:
+        await assert_same_step(two, one, samples)
+
+        async def at_the_worst_moment(function, *arguments, **keywords):
+            """Where a thread beside the step may find the model: with a layer gathered, and half computed."""
+
+            def interrupt(*_):
+                hook.remove()
+                results.append(function(*arguments, **keywords))
+
+            results, hook = [], two.models.policy.layers[0].mlp.register_forward_pre_hook(interrupt)
+            await two.compute_gradients(samples)
+            return results[0]
+
+        async def written(learner, folder):
+            handed = await WeightSync(learner, config, folder, "float32").publish(changed=True)
+            files = (
+                *handed.folder.glob("*.safetensors"),
+                *(await save(learner, folder / "saved")).glob("*.safetensors"),
+            )
+            return [load_file(each) for each in files]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(asyncio, "to_thread", at_the_worst_moment)
+            handed, saved = await written(two, tmp_path / "two")
+        for found, expected in zip((handed, saved), await written(one, tmp_path / "one"), strict=True):
+            assert_close(found, expected)
+        expected, _ = await step(one, samples)
+        assert (await two.update(1e-2))["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
 
 
 async def test_fsdp_with_lora_and_kl_resumes_from_one_and_fails_at_once_without_a_peer(tiny_model, tmp_path):
