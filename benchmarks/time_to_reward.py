@@ -50,14 +50,19 @@ def by_trl(sides: Sides, work: Work) -> Reached:
     return math.inf, curve
 
 
+TRAINERS = {"service": ("Coppice", by_coppice), "trl": ("TRL", by_trl)}
+
+
 def main(
     tasks: Path,
     held_out: Path,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
-    coppice: Annotated[bool, typer.Option(help="Without it, only TRL is timed.")] = True,
+    side: Annotated[list[str] | None, typer.Option(help="service or trl. Both, unless set.")] = None,
     trl_environment: Annotated[Path, typer.Option(help="TRL's virtual environment.")] = Path(".venv-trl"),
 ) -> None:
     """The files are of the first set of intents, from `benchmarks.routing_data`."""
+    if unknown := set(side or ()) - TRAINERS.keys():
+        raise typer.BadParameter(f"{', '.join(sorted(unknown))} is not among {', '.join(TRAINERS)}.")
     work = Work.load("routing", tasks).configured(sampling=SAMPLING, eval={"every": EVALUATION_STEPS})
     work = replace(
         work, environment=work.environment | {"prompt": PROMPT}, held_out=Work.load("routing", held_out).rows
@@ -68,7 +73,7 @@ def main(
         tempfile.TemporaryDirectory(prefix="coppice-benchmark-") as folder,
         closing(Sides(Path(folder), trl_environment)) as sides,
     ):
-        for name, train in [("Coppice", by_coppice)] * coppice + [("TRL", by_trl)]:
+        for name, train in (each for key, each in TRAINERS.items() if key in (side or TRAINERS)):
             times = []
             for seed in range(seeds):
                 seconds, curve = train(sides, work.configured(seed=seed))
@@ -76,7 +81,7 @@ def main(
                 reached = f"{seconds:.0f}" if math.isfinite(seconds) else "Not reached"
                 print(f"| {name} | {seed} | {reached} | {', '.join(f'{x:.2f}' for x in curve)} |", flush=True)
             medians.append(median(times))
-    if coppice and math.isfinite(sum(medians)):
+    if len(medians) == 2 and math.isfinite(sum(medians)):
         print(f"\nAt the median, Coppice gets there {medians[1] / medians[0]:.1f} times as soon.")
 
 
