@@ -2,10 +2,10 @@
 
 import asyncio
 import functools
-import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ R = TypeVar("R")
 # slower than one, and taking turns means that neither ever sees the other's work half done.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="device")
 _ALL_CORES = torch.get_num_threads()
-_sharing = {"jobs": 1, "processes": 1}
+_sharing = {"jobs": 1, "processes": 1, "spared": 0}
 
 
 def share_cores(jobs: int) -> None:
@@ -33,9 +33,23 @@ def divide_cores(processes: int) -> None:
     _take_cores(processes=processes)
 
 
+@contextmanager
+def sparing_a_core() -> Iterator[None]:
+    """For another busy thread. If that took turns with one of torch's, all the others would wait at each barrier."""
+    _take_cores(spared=1)
+    try:
+        yield
+    finally:
+        _take_cores(spared=0)
+
+
 def _take_cores(**sharing: int) -> None:
+    def take() -> None:
+        part = _ALL_CORES // (_sharing["jobs"] * _sharing["processes"])
+        torch.set_num_threads(max(1, part - _sharing["spared"]))
+
     _sharing.update(sharing)
-    _thread.submit(lambda: torch.set_num_threads(max(1, _ALL_CORES // math.prod(_sharing.values()))))
+    _thread.submit(take)
 
 
 async def on_device(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:

@@ -6,8 +6,10 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from rollouts import CoppiceError
+from rollouts.modeling import device
 from rollouts.providers.single_turn import SingleTurn
 from rollouts.types import Outcome
 from tests.support.training import ROWS, environment, series, train, training
@@ -91,6 +93,31 @@ async def test_training_goes_on_while_a_checkpoint_waits_for_the_disk(tiny_model
         synced.set()
         await running
     assert [read_manifest(folder).step for folder in run.store.checkpoints.values()] == [2, 4]
+
+
+@pytest.mark.parametrize(("deterministic", "beside_it"), [(False, 1), (True, 2)])
+async def test_a_checkpoint_has_a_core_only_while_it_is_busy(
+    tiny_model, tmp_path, monkeypatch, deterministic, beside_it
+):
+    threads = {}
+
+    def noting(name, stage):
+        def noted(*arguments):
+            threads[name] = device._thread.submit(torch.get_num_threads).result(60)
+            return stage(*arguments)
+
+        return noted
+
+    for name in ("write", "write_checksums", "_sync"):
+        monkeypatch.setattr(checkpoints, name, noting(name, getattr(checkpoints, name)))
+    try:
+        monkeypatch.setattr(device, "_ALL_CORES", 2)
+        device.share_cores(1)
+        await train(tiny_model, tmp_path, steps=1, max_staleness=0, deterministic=deterministic)
+    finally:
+        monkeypatch.undo()
+        device.share_cores(1)
+    assert threads == {"write": beside_it, "write_checksums": beside_it, "_sync": 2}
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

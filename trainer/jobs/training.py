@@ -102,7 +102,7 @@ async def open_training(job: TrainingJob, store: Store) -> AsyncIterator[Trainin
             environments=[member.name for member in mixture.members],
             clock=StepClock(busy, manifest.train_seconds if manifest else 0.0),
             early_stopping=_early_stopping(job, manifest, total_steps),
-            saver=Saver(learner, store, job.checkpoint_folder),
+            saver=Saver(learner, store, job.checkpoint_folder, deterministic=config.deterministic),
             base_checksums=base,
             teacher_checksums=teacher,
             evaluated_step=job.evaluated_step,

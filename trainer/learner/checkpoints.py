@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -38,10 +38,11 @@ def write(
         write_manifest(partial, manifest)
 
 
-def commit_folder(folder: Path) -> None:
-    """Adds its checksums, waits until all is on the disk, and then gives it its name."""
+def commit_folder(folder: Path, busy: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+    """Adds its checksums, while `busy`. Then it waits until all is on the disk, and gives it its name."""
     with _partial(folder) as partial:
-        write_checksums(partial)
+        with busy():
+            write_checksums(partial)
         for path in (*partial.rglob("*"), partial):
             _sync(path)
         partial.rename(folder)

@@ -5,8 +5,10 @@ Only the first needs the weights. The rest go on beside training, from the page 
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
+from rollouts.modeling.device import sparing_a_core
 from rollouts.runtime.progress import awaiting
 from trainer.learner import checkpoints
 from trainer.learner.learner import Learner
@@ -15,8 +17,12 @@ from trainer.store.manifest import Manifest
 
 
 class Saver:
-    def __init__(self, learner: Learner, store: Store, folder_of: Callable[[int], Path]) -> None:
+    def __init__(
+        self, learner: Learner, store: Store, folder_of: Callable[[int], Path], *, deterministic: bool
+    ) -> None:
         self._learner, self._store, self._folder_of = learner, store, folder_of
+        # The number of threads changes how sums round.
+        self._busy = nullcontext if deterministic else sparing_a_core
         self.saved_step = learner.models.policy.version
         self._publishing: asyncio.Task[None] | None = None
         self._failed = asyncio.Event()
@@ -27,7 +33,8 @@ class Saver:
             return
         await self.settled()
         folder = self._folder_of(manifest.step)
-        await self._learner.write_checkpoint(manifest, folder)
+        with self._busy():
+            await self._learner.write_checkpoint(manifest, folder)
         self.saved_step = manifest.step
         self._publishing = asyncio.create_task(self._publish(manifest.step, folder))
 
@@ -44,7 +51,7 @@ class Saver:
     async def _publish(self, step: int, folder: Path) -> None:
         try:
             with awaiting("the disk, to take a checkpoint"):
-                await asyncio.to_thread(checkpoints.commit_folder, folder)
+                await asyncio.to_thread(checkpoints.commit_folder, folder, self._busy)
             await self._store.record_checkpoint(step, folder)
         except Exception:
             self._failed.set()
