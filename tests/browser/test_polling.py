@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 from tests.browser.steps import PATIENT, field, press
 from tests.support.receiver import receiving
 
+pytestmark = pytest.mark.full
+
 LONGEST_INTERVAL_MS = 5000
 MARKUP = "<img class=injected hx-get=/account/ hx-trigger=load>"
 # Counted in the page as they are sent, so that a test can tell that none was.

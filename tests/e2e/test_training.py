@@ -117,6 +117,7 @@ def test_the_final_checkpoint_loads_and_has_changed(instance, run, tiny_model):
     assert not trained.lm_head.weight.equal(untrained.lm_head.weight)
 
 
+@pytest.mark.full
 def test_a_socket_survives_idleness(instance, idle):
     run, socket, since = idle
     with pytest.raises(TimeoutError):

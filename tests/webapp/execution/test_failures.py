@@ -23,6 +23,7 @@ SingleTurn.play = play
 """
 
 
+@pytest.mark.full
 def test_a_collector_that_raises_fails_the_run_with_its_traceback(tiny_run, patch_jobs):
     patch_jobs(FAULTY_PROVIDER)
     supervise(Run, tiny_run.pk)

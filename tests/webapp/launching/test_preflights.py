@@ -92,6 +92,7 @@ def test_lists_make_no_query_for_each_row(browser, api, start):
     assert count() == before
 
 
+@pytest.mark.full
 def test_a_worker_reports_every_check_without_secrets_and_leaves_only_its_log(instance, tiny_model):
     environment = instance.create_environment(
         prompt={"user": "say open sesame"}, secrets={"WORD": "open sesame"}

@@ -75,6 +75,7 @@ async def test_ddp_on_two_nodes_gives_the_gradients_of_one(tiny_model):
         assert two.token_budget < 24
 
 
+@pytest.mark.full
 async def test_ddp_with_lora_and_kl_can_save_after_a_rank_is_killed(tiny_model, tmp_path):
     config, before = configured(tiny_model, DDP, **LORA_WITH_KL), listening(psutil.Process())
     async with alone(config) as one, together(config) as two:
@@ -150,6 +151,7 @@ async def test_fsdp_hands_over_and_saves_in_the_middle_of_a_layer(
         assert (await two.update(1e-2))["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
 
 
+@pytest.mark.full
 async def test_fsdp_with_lora_and_kl_resumes_from_one_and_fails_at_once_without_a_peer(tiny_model, tmp_path):
     config = configured(tiny_model, FSDP, optimizer={"beta1": 0.5}, **LORA_WITH_KL)
     async with alone(config) as one:
