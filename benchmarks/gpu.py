@@ -3,7 +3,7 @@
 import asyncio
 import gc
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -18,6 +18,12 @@ COLUMNS = {
     "logprob_gap": "Logprob gap",
     "peak_memory_mb": "Learner's peak, MiB",
 }
+
+
+def overall(steps: list[dict[str, Any]], name: str) -> float:
+    """A rate is weighted by time: a plain mean would let one quick step inflate it."""
+    weights = [step["step_seconds"] for step in steps] if name == "tokens_per_second" else None
+    return fmean([step[name] for step in steps], weights)
 
 
 def main(
@@ -36,7 +42,7 @@ def main(
         for lora in (None, {"rank": 16}):
             settings = {
                 "model": model,
-                "steps": steps,
+                "steps": steps + staleness,
                 "groups_per_step": groups,
                 "max_staleness": staleness,
                 "sampling": {"max_tokens": max_tokens},
@@ -46,8 +52,9 @@ def main(
                 "lora": lora,
             }
             try:
-                measured = asyncio.run(train(settings))
-                cells = " | ".join(f"{fmean(step[name] for step in measured):.4g}" for name in COLUMNS)
+                # The last `staleness` steps have nothing left to sample ahead, so they are too quick to count.
+                measured = asyncio.run(train(settings))[: steps - 1]
+                cells = " | ".join(f"{overall(measured, name):.4g}" for name in COLUMNS)
             except CoppiceError as error:
                 cells = str(error).partition("\n")[0]
             print(f"| {kind} | {'LoRA' if lora else 'all'} | {cells} |", flush=True)
