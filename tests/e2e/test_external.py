@@ -48,6 +48,15 @@ def claims(instance, run):
             yield response.json()
 
 
+def hang_up_while_waiting(instance, run):
+    """A task that went to this agent would hold the run up for minutes. While paused, it has none to give."""
+    instance.post(f"runs/{run}/pause/")
+    instance.wait_for(run, "paused")
+    with pytest.raises(httpx.ReadTimeout):
+        instance.api.post(f"runs/{run}/claims/", timeout=0.5)
+    instance.post(f"runs/{run}/resume/")
+
+
 def finish(instance, claim, **body):
     return posting(instance, f"claims/{claim['id']}/finish/", **body)
 
@@ -105,10 +114,7 @@ def dense_gradient_norm(model, rollouts):
 def test_agents_claim_call_and_finish_and_the_gradient_is_the_dense_one(instance, tiny_model):
     held_out = {"eval_dataset": instance.upload(ROWS[:1], "held-out")}
     run = launch(instance, tiny_model, environment=held_out, steps=1, advantage={"credit": "turn"})
-    with pytest.raises(
-        httpx.ReadTimeout
-    ):  # A task that went to this agent would hold the run up for minutes.
-        instance.api.post(f"runs/{run}/claims/", timeout=0.5)
+    hang_up_while_waiting(instance, run)
     wait_until(lambda: "Waiting for an agent" in instance.get(f"runs/{run}/")["phase"], 120, "no such phase")
     assert "waits for an agent" in str(instance.get(f"runs/{run}/health/"))
     seen = []
