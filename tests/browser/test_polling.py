@@ -169,8 +169,9 @@ def test_a_connection_test_is_followed_and_a_refused_one_says_so(shaky_page, ins
     page, panel = shaky_page, shaky_page.locator("#connection-test")
     page.goto(f"{instance.url}/environments/{instance.create_environment('connected')}/edit/")
     field(page, "Name").first.fill("half a name")
-    press(page, "Test connection")
-    expect(page.locator("#test-connection")).to_be_disabled()
+    with instance.starting_no_job():
+        press(page, "Test connection")
+        expect(page.locator("#test-connection")).to_be_disabled()
     expect(panel).to_contain_text("24 tasks to train on", timeout=PATIENT)
     expect(field(page, "Name").first).to_have_value("half a name")
 

@@ -9,7 +9,16 @@ import psutil
 from tests.support.instance import ROWS
 from tests.support.waiting import is_alive, wait_until
 
-FAILS_ON_IMPORT = "raise RuntimeError('the answer key is missing')\n\ndef reward(completion):\n    return 0\n"
+FAILS_ON_IMPORT = """
+import os, time
+
+while not os.path.exists({signal!r}):
+    time.sleep(0.02)
+raise RuntimeError("the answer key is missing")
+
+def reward(completion):
+    return 0
+"""
 
 
 def in_session(leader):
@@ -51,9 +60,12 @@ def test_pause_and_resume_train_every_task_once_and_stop_keeps_a_checkpoint(
     assert first_tasks(last - 1) <= trained <= first_tasks(last + 1)
 
 
-def test_a_failure_shows_its_cause_and_leaves_no_process(instance, tiny_model):
-    broken = instance.create_environment(rewards=[{"kind": "python", "code": FAILS_ON_IMPORT}])
+def test_a_failure_shows_its_cause_and_leaves_no_process(instance, tiny_model, tmp_path):
+    seen = tmp_path / "seen"
+    code = FAILS_ON_IMPORT.format(signal=str(seen))
+    broken = instance.create_environment(rewards=[{"kind": "python", "code": code}])
     run = instance.launch(broken, tiny_model)
     [job] = wait_until(lambda: instance.job_processes(run), 60, "the job has not started")
+    seen.touch()
     assert "the answer key is missing" in instance.wait_for(run, "failed")["error"]
     assert not in_session(job.pid)

@@ -12,7 +12,7 @@ ROWS = [{"text": f"name a colour {number}", "flat": number < 3} for number in ra
 HALF_FLAT = f"""import time
 {VOWELS.replace("def reward", "def vowels")}
 def reward(completion, flat):
-    time.sleep(0.05)
+    time.sleep(0.3)  # So that the run lasts long enough to be killed, however fast the machine.
     return 1.0 if flat else vowels(completion) + len(completion) / 1000
 """
 

@@ -31,10 +31,11 @@ def test_checkpoints_are_ranked_and_one_is_served_beside_its_base(instance, envi
         (rewards[step] for step in (1, 2, 3)), reverse=True
     )
 
-    endpoint = instance.post("endpoints/", checkpoint=ranked[0]["id"])
-    client = openai.OpenAI(base_url=endpoint["url"], api_key=instance.token, max_retries=0)
-    with pytest.raises(openai.InternalServerError, match="not ready"):
-        client.chat.completions.create(model="trained", messages=QUESTION)
+    with instance.starting_no_job():
+        endpoint = instance.post("endpoints/", checkpoint=ranked[0]["id"])
+        client = openai.OpenAI(base_url=endpoint["url"], api_key=instance.token, max_retries=0)
+        with pytest.raises(openai.InternalServerError, match="not ready"):
+            client.chat.completions.create(model="trained", messages=QUESTION)
     assert instance.post("endpoints/", checkpoint=ranked[0]["id"], idle_minutes=None)["id"] == endpoint["id"]
     path = f"endpoints/{endpoint['id']}/"
     wait_until(lambda: instance.get(path)["is_ready"], 120, lambda: instance.get(path))

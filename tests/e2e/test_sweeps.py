@@ -30,7 +30,7 @@ def test_a_sweep_from_the_command_line_is_read_and_repeated_by_the_client(instan
     async def launch_and_stop():
         async with coppice.AsyncClient(instance.url, instance.token) as client:
             sweep = await client.launch_sweep(
-                environment, {"model": str(tiny_model)}, grid={"seed": range(3)}
+                environment, {"model": str(tiny_model), "steps": 100_000}, grid={"seed": range(3)}
             )
             await sweep.stop()
             await sweep.wait(progress=False, timeout=120)

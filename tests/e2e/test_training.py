@@ -28,7 +28,7 @@ def events_until_ended(socket):
 @pytest.fixture(scope="module")
 def idle(instance, environment, tiny_model):
     """A socket on a paused run, and when it last heard anything. It idles while the other tests run."""
-    run = instance.launch(environment, tiny_model)
+    run = instance.launch(environment, tiny_model, steps=100_000)
     instance.post(f"runs/{run}/pause/")
     with watch(instance, run, after=instance.wait_for(run, "paused")["last_seq"]) as socket:
         yield run, socket, time.monotonic()

@@ -133,6 +133,16 @@ class Instance:
             process.terminate()
             process.wait(90)
 
+    @contextmanager
+    def starting_no_job(self):
+        """Freezes the worker, for a test of what is shown before a job begins: that may last only an instant."""
+        [worker] = self.processes("webapp.cli", "worker")
+        worker.suspend()
+        try:
+            yield
+        finally:
+            worker.resume()
+
     @property
     def services(self):
         return Services(**json.loads((self.home / RECORD).read_text()))
